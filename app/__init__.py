@@ -1,0 +1,1 @@
+"""Tailrace, an inference server for language models."""

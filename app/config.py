@@ -1,0 +1,74 @@
+"""Settings. Each field is a command-line flag, a TAILRACE_* variable and a Python option."""
+
+import dataclasses
+import typing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .errors import StartupError
+
+
+def flag(default: Any, help: str, *aliases: str, minimum: float | None = None) -> Any:
+    metadata = {"help": help, "aliases": aliases, "minimum": minimum}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, name = getattr(self, field.name), flag_name(field.name)
+            minimum = field.metadata["minimum"]
+            if minimum is not None and value is not None and not value >= minimum:
+                raise StartupError(f"{name} must be at least {minimum}, not {value}.")
+            if typing.get_origin(field.type) is Literal:
+                choices = typing.get_args(field.type)
+                if value not in choices:
+                    raise StartupError(f"{name} must be one of {', '.join(choices)}, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Settings):
+    revision: str | None = flag(None, "Branch, tag or commit of a hub model.")
+    served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL.")
+    trust_remote_code: bool = flag(False, "Let a checkpoint run the Python code that it ships.")
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
+        "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
+    )
+    tensor_parallel_size: int = flag(
+        1, "Ranks that the model is split across.", "--num-shard", minimum=1
+    )
+    attention: Literal["auto", "flash-attn"] = flag(
+        "auto", "auto is Tailrace's own kernels; flash-attn needs tailrace[flash]."
+    )
+    max_model_len: int | None = flag(
+        None, "Longest prompt plus output. Default: what the model and the cache allow.", minimum=2
+    )
+    max_num_seqs: int = flag(256, "Sequences that run at once.", minimum=1)
+    max_num_batched_tokens: int | None = flag(
+        None, "Tokens in one step. Default: 8192 on a GPU, 512 on a CPU.", minimum=1
+    )
+    max_waiting_requests: int = flag(
+        4096, "Sequences that may wait; further requests get a 429.", minimum=0
+    )
+    gpu_memory_utilization: float = flag(0.9, "Share of each GPU's memory to use.")
+    kv_cache_tokens: int | None = flag(
+        None, "Size of the cache in tokens. Default: from free memory.", minimum=1
+    )
+    enable_prefix_caching: bool = flag(True, "Reuse the cache of prompts that start alike.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError("--gpu-memory-utilization must be above 0 and at most 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(Settings):
+    host: str = flag("127.0.0.1", "Address to listen on.")
+    port: int = flag(8000, "Port to listen on.", minimum=0)

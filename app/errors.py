@@ -1,0 +1,42 @@
+"""Errors whose message is written for the user, who sees it without a traceback."""
+
+
+class TailraceError(Exception):
+    """Base of every error that Tailrace raises on purpose."""
+
+
+class StartupError(TailraceError):
+    """The model or the settings cannot be served."""
+
+
+class RequestError(TailraceError, ValueError):
+    """One request is at fault. `param` names its field, where there is one."""
+
+    status = 400
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class UnknownModelError(RequestError):
+    status = 404
+
+
+class BodyTooLargeError(RequestError):
+    status = 413
+
+
+class OverloadedError(TailraceError):
+    """The waiting queue is full."""
+
+
+class EngineError(TailraceError):
+    """The engine could not finish a valid request."""
+
+
+def excerpt(value: object, length: int = 80) -> str:
+    """Quote a client's value for a message: escaped, and short however long it was."""
+    shown = repr(value)
+    return shown if len(shown) <= length else shown[:length] + "..."

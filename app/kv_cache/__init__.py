@@ -1,0 +1,1 @@
+"""The paged key/value cache. Only `storage` holds tensors; the rest counts blocks."""

@@ -1,0 +1,115 @@
+"""The messages between the front process and its workers, and their framing."""
+
+import struct
+
+import msgspec
+
+from .config import EngineSettings
+
+MAX_TOP_LOGPROBS = 20
+NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banned
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a sequence picks its tokens. Every default switches its feature off."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    noise_key: int = 0  # 64 bits, from the seed and the sample index
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()  # end the sequence; banned until `min_tokens`
+    logprobs: int | None = None  # how many alternatives to report beside each token's own
+
+
+class Logprobs(msgspec.Struct, array_like=True, gc=False):
+    """A token's logprob, and the likeliest tokens at its position."""
+
+    chosen: float
+    top_ids: list[int]
+    top_values: list[float]
+
+
+class Admission(msgspec.Struct, array_like=True):
+    """A sequence's constants, sent once when it takes a row of the workers' tables."""
+
+    row: int
+    tokens: list[int]
+    prompt_len: int
+    sampling: Sampling
+
+
+class Start(msgspec.Struct, tag=True):
+    folder: str
+    settings: EngineSettings
+    tokenizer_size: int
+    rank: int
+    rendezvous: str  # a file through which the ranks find each other
+
+
+class StepPlan(msgspec.Struct, tag=True):
+    """Chunk i computes `counts[i]` tokens of the sequence in `rows[i]`, from `starts[i]` on."""
+
+    admissions: list[Admission] = []
+    new_blocks: list[tuple[int, int, list[int]]] = []  # row, first table index, block ids
+    rows: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    sampled: list[int] = []  # the chunks that end in a new token
+    scored: list[int] = []  # the chunks whose prompt logprobs are wanted
+    awaits_masks: bool = False  # sampling waits for a Masks message; the forward pass does not
+
+
+class Masks(msgspec.Struct, tag=True):
+    """A bit for each allowed token, little-endian, by index into the plan's `sampled`."""
+
+    allowed: dict[int, bytes]
+
+
+class Progress(msgspec.Struct, tag=True):
+    task: str
+    done: int
+    total: int
+
+
+class Ready(msgspec.Struct, tag=True):
+    device: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    token_budget: int
+    block_size: int
+    num_blocks: int
+    weight_bytes: int
+    cache_bytes: int
+    decoder_start: int | None = None  # an encoder-decoder's first token; None for other models
+
+
+class Failed(msgspec.Struct, tag=True):
+    message: str
+
+
+class StepResult(msgspec.Struct, tag=True):
+    tokens: list[int]  # one for each of the plan's `sampled`
+    logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
+    prompt_logprobs: list[list[Logprobs]] = []  # for each of `scored`: the tokens after its start
+
+
+ToWorker = Start | StepPlan | Masks
+FromWorker = Progress | Ready | Failed | StepResult
+
+HEADER = struct.Struct("<I")
+_encoder = msgspec.msgpack.Encoder()
+to_worker = msgspec.msgpack.Decoder(ToWorker)
+from_worker = msgspec.msgpack.Decoder(FromWorker)
+
+
+def frame(message: ToWorker | FromWorker) -> bytes:
+    payload = _encoder.encode(message)
+    return HEADER.pack(len(payload)) + payload

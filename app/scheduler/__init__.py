@@ -1,0 +1,1 @@
+"""Decides what each step computes, and drives the workers through the steps."""

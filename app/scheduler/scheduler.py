@@ -1,0 +1,129 @@
+"""Continuous batching on one token budget. Pure: no I/O, no clock, no tensors."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..kv_cache.manager import CacheManager
+from ..protocol import Admission, StepPlan
+from .sequence import NO_ROW, Sequence
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(slots=True)
+class Step:
+    plan: StepPlan = field(default_factory=StepPlan)
+    sequences: list[Sequence] = field(default_factory=list)  # one for each chunk of the plan
+    first_admitted: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    """Serves in order of arrival, and preempts in the opposite order, so nobody starves.
+
+    Steps run in the order they are planned. A block or row that is freed here may therefore be
+    handed out at once, even while a step in flight still uses it.
+    """
+
+    def __init__(self, cache: CacheManager, max_seqs: int, token_budget: int) -> None:
+        self.cache = cache
+        self.token_budget = token_budget
+        self.running: list[Sequence] = []
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.free_rows = list(reversed(range(max_seqs)))
+        self.preemptions = 0
+
+    def add(self, seq: Sequence) -> None:
+        self.waiting[seq] = None
+
+    def finish(self, seq: Sequence) -> None:
+        if seq.row != NO_ROW:
+            self._evict(seq)
+        self.waiting.pop(seq, None)
+        seq.finished = True
+
+    def confirm(self, seq: Sequence, token: int) -> FinishReason | None:
+        """Record a sampled token, and finish the sequence if that was its last."""
+        seq.pending -= 1
+        seq.tokens.append(token)
+        if token in seq.sampling.stop_ids and seq.max_tokens:
+            self.finish(seq)
+            return "stop"
+        if len(seq.tokens) == seq.final_len:
+            self.finish(seq)
+            return "length"
+        return None
+
+    def schedule(self) -> Step | None:
+        step, budget, preemptions = Step(), self.token_budget, self.preemptions
+        for seq in self.running:  # preemption shortens the list from its far end
+            known = len(seq.tokens) + seq.pending
+            if known == seq.final_len:
+                continue  # its last token is on the way
+            if not budget or not self._make_room(step, seq, known):
+                break
+            budget -= self._add_chunk(step, seq, known, budget)
+        while budget and self.waiting and self.preemptions == preemptions:
+            seq = next(iter(self.waiting))
+            if not self._admit(step, seq):
+                break
+            budget -= self._add_chunk(step, seq, len(seq.tokens), budget)
+        return step if step.sequences else None
+
+    def _make_room(self, step: Step, seq: Sequence, tokens: int) -> bool:
+        """Grow the sequence's table at the cost of newer ones; false if it had to go itself."""
+        held = len(seq.table.blocks)
+        if tokens <= held * self.cache.block_size:
+            return True
+        while not self.cache.grow(seq.table, tokens):
+            newest = self.running[-1]
+            self._evict(newest)
+            self.waiting[newest] = None
+            self.waiting.move_to_end(newest, last=False)
+            self.preemptions += 1
+            if newest is seq:
+                return False
+        step.plan.new_blocks.append((seq.row, held, seq.table.blocks[held:]))
+        return True
+
+    def _admit(self, step: Step, seq: Sequence) -> bool:
+        # A preempted sequence first waits for its token in flight, which the new row must hold.
+        if seq.pending or not self.free_rows:
+            return False
+        cached = self.cache.admit(seq.table, seq.tokens, seq.reusable)
+        if cached is None:
+            return False
+        del self.waiting[seq]
+        self.running.append(seq)
+        seq.row, seq.computed = self.free_rows.pop(), cached
+        if seq.cached_tokens is None:
+            seq.cached_tokens = cached
+            step.first_admitted.append(seq)
+        step.plan.admissions.append(Admission(seq.row, seq.tokens[:], seq.prompt_len, seq.sampling))
+        step.plan.new_blocks.append((seq.row, 0, seq.table.blocks[:]))
+        return True
+
+    def _add_chunk(self, step: Step, seq: Sequence, known: int, budget: int) -> int:
+        plan, index, start = step.plan, len(step.sequences), seq.computed
+        count = min(known - start, budget)
+        step.sequences.append(seq)
+        plan.rows.append(seq.row)
+        plan.starts.append(start)
+        plan.counts.append(count)
+        if start < seq.prompt_len - 1 and seq.needs_scoring:
+            plan.scored.append(index)
+        seq.computed += count
+        if seq.computed == known:
+            plan.sampled.append(index)
+            plan.awaits_masks |= seq.constrained
+            seq.pending += 1
+        # Even this step's later chunks may read these blocks: a layer writes before it attends.
+        self.cache.publish(seq.table, seq.tokens, seq.computed)
+        return count
+
+    def _evict(self, seq: Sequence) -> None:
+        self.cache.publish(seq.table, seq.tokens, seq.computed)
+        self.cache.release(seq.table)
+        self.running.remove(seq)
+        self.free_rows.append(seq.row)
+        seq.row, seq.computed = NO_ROW, 0
