@@ -1,0 +1,1 @@
+"""What a worker runs: checkpoints, model code, sampling and the ops beneath them."""

@@ -1,0 +1,71 @@
+"""What changes logits before a draw: biases, penalties, bans and grammar masks.
+
+All are functions of the token table, so a sequence that is computed again sees the same ones.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..protocol import Sampling
+from .ops.base import Ints, Ops
+from .rows import Rows
+
+
+def has_penalties(sampling: Sampling) -> bool:
+    return bool(
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    )
+
+
+def adjust(
+    ops: Ops, table: Rows, scores: Tensor, rows: Ints, lengths: Ints, masks: dict[int, bytes]
+) -> None:
+    """Change float32 `scores` in place. Row i follows `lengths[i]` tokens of row `rows[i]`."""
+    samplings = [table.sampling[row] for row in rows]
+    produced = lengths - table.prompt_lens[rows]
+    cells: list[int] = []
+    amounts: list[float] = []
+    for index, sampling in enumerate(samplings):
+        bias = sampling.logit_bias
+        if produced[index] < sampling.min_tokens:
+            bias = bias | dict.fromkeys(sampling.stop_ids, -np.inf)
+        cells += (index * scores.shape[1] + token for token in bias if token < scores.shape[1])
+        amounts += (amount for token, amount in bias.items() if token < scores.shape[1])
+    if cells:
+        biases = ops.upload(np.array(amounts, np.float32))
+        scores.view(-1)[ops.upload(np.array(cells, np.int64))] += biases
+    if any(map(has_penalties, samplings)):
+        _penalize(ops, table, scores, rows, lengths, samplings)
+    if masks:
+        _mask(ops, scores, masks)
+
+
+def _penalize(
+    ops: Ops, table: Rows, scores: Tensor, rows: Ints, lengths: Ints, samplings: list[Sampling]
+) -> None:
+    """Repetition counts the prompt too; presence and frequency only the output."""
+    amounts = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
+    repetition, presence, frequency = ops.upload(np.array(amounts, np.float32)).split(1, dim=1)
+    device_rows, prompt_ends, ends = ops.upload(np.stack([rows, table.prompt_lens[rows], lengths]))
+    history = table.tokens[device_rows, : lengths.max()].long()
+    positions = torch.arange(history.shape[1], device=ops.device)
+    known = (positions < ends[:, None]) & (history < scores.shape[1])
+    history.clamp_(max=scores.shape[1] - 1)
+
+    def occurrences(counted: Tensor) -> Tensor:
+        return torch.zeros_like(scores).scatter_add_(1, history, counted.float())
+
+    discouraged = torch.where(scores > 0, scores / repetition, scores * repetition)
+    torch.where(occurrences(known) > 0, discouraged, scores, out=scores)
+    counts = occurrences(known & (positions >= prompt_ends[:, None]))
+    scores -= counts * frequency
+    scores -= counts.clamp_(max=1).mul_(presence)
+
+
+def _mask(ops: Ops, scores: Tensor, masks: dict[int, bytes]) -> None:
+    packed = np.full((len(scores), -(-scores.shape[1] // 8)), 0xFF, np.uint8)
+    for index, mask in masks.items():
+        packed[index] = np.frombuffer(mask, np.uint8, packed.shape[1])
+    bits = ops.upload(packed)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=ops.device)
+    scores.masked_fill_((bits & 1).flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)

@@ -1,0 +1,72 @@
+"""Chooses a rank's device, number format, ops and collectives."""
+
+import logging
+import os
+
+import torch
+
+from ..config import EngineSettings
+from ..errors import StartupError
+from ..sharding.group import DistributedGroup, Group
+from .model_config import ModelConfig
+from .ops.base import Ops
+from .ops.reference import ReferenceOps
+
+log = logging.getLogger(__name__)
+
+
+def open_device(settings: EngineSettings, rank: int) -> torch.device:
+    ranks = settings.tensor_parallel_size
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError("PyTorch sees no CUDA GPU; check the driver, or use --device cpu.")
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot record graphs
+    return device
+
+
+def ranks_per_device(settings: EngineSettings, device: torch.device) -> int:
+    devices = torch.cuda.device_count() if device.type == "cuda" else 1
+    return -(-settings.tensor_parallel_size // devices)
+
+
+def join_group(settings: EngineSettings, rank: int, rendezvous: str, device: torch.device) -> Group:
+    size = settings.tensor_parallel_size
+    if size == 1:
+        return Group()
+    nccl = device.type == "cuda" and ranks_per_device(settings, device) == 1
+    if device.type == "cuda" and not nccl and rank == 0:
+        log.warning("There are fewer GPUs than ranks, so ranks share them over gloo. It is slow.")
+    return DistributedGroup(rank, size, rendezvous, device, "nccl" if nccl else "gloo")
+
+
+def choose_dtype(
+    settings: EngineSettings, config: ModelConfig, device: torch.device
+) -> torch.dtype:
+    name: str = settings.dtype
+    if name == "auto" and device.type == "cpu":
+        name = "float32"
+    elif name == "auto":
+        stored = config.text("dtype", "torch_dtype", default="")
+        name = "float16" if stored == "float16" or not _has_tuned_kernels(device) else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def choose_ops(device: torch.device, dtype: torch.dtype) -> Ops:
+    if device.type == "cpu":
+        return ReferenceOps(device, dtype)
+    if dtype == torch.float32 or not _has_tuned_kernels(device):
+        log.warning("The tuned kernels need a 16-bit dtype and Ampere or later; this will be slow.")
+        return ReferenceOps(device, dtype)
+    from .ops.cuda import CudaOps  # Triton is absent from CPU builds of torch
+
+    return CudaOps(device, dtype)
+
+
+def _has_tuned_kernels(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,0 +1,105 @@
+"""Decides how large the cache can be, by running the worst step and measuring what is left."""
+
+import psutil
+import torch
+
+from ..config import EngineSettings
+from ..errors import StartupError
+from ..protocol import MAX_TOP_LOGPROBS, Admission, Sampling, StepPlan
+from ..sharding.partition import share
+from .device import ranks_per_device
+from .runner import Runner
+
+GIB = 2**30
+CPU_CACHE = GIB
+CUDA_CONTEXT = GIB // 2  # taken before anything can be measured
+GRAPH_RESERVE = GIB // 2  # the driver's copies of the graphs, and allocator slack
+MAX_BLOCKS = 2**18  # keeps row numbers in the cache within 32 bits
+
+
+class MemoryGauge:
+    """Create it before the weights load."""
+
+    def __init__(self, settings: EngineSettings, device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        self._sharers = ranks_per_device(settings, device)
+        self._free_at_start = self._free()
+
+    def check_weights_fit(self, size: int) -> None:
+        if size > self._free_at_start // self._sharers:
+            raise self.too_large(f"Its weights need about {size / GIB:.1f} GiB for each rank")
+
+    def too_large(self, detail: str) -> StartupError:
+        return StartupError(
+            f"The model does not fit in the {self._free_at_start / GIB:.1f} GiB free on "
+            f"{self._device}. {detail}: use more GPUs with --tensor-parallel-size, "
+            "a 16-bit --dtype, or a smaller model."
+        )
+
+    def cache_blocks(self, runner: Runner, tokenizer_size: int) -> int:
+        block_size, block_bytes = runner.layout.block_size, runner.layout.block_bytes
+        if self._device.type == "cuda":
+            room = self._gpu_room(runner, tokenizer_size) // block_bytes
+            default = room
+        else:
+            room = self._free() // self._sharers // block_bytes
+            one_context = -(-runner.limits.context // block_size)
+            default = min(max(CPU_CACHE // block_bytes, one_context), room // 4)
+        asked = self._settings.kv_cache_tokens
+        blocks = default if asked is None else -(-asked // block_size)
+        if room < 1 or blocks < 1:
+            raise StartupError(
+                "No memory is left for the cache: raise --gpu-memory-utilization, "
+                "or lower --max-num-batched-tokens or --max-num-seqs."
+            )
+        if blocks > room:
+            raise StartupError(
+                f"There is memory for {room * block_size} tokens of cache; lower --kv-cache-tokens."
+            )
+        return min(blocks, MAX_BLOCKS)
+
+    def _free(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.mem_get_info()[0]
+        return int(psutil.virtual_memory().available)
+
+    def _gpu_room(self, runner: Runner, tokenizer_size: int) -> int:
+        torch.cuda.empty_cache()
+        resting = torch.cuda.memory_reserved()
+        step = runner.forward(_worst_plan(runner))
+        forward = torch.cuda.memory_reserved() - resting
+        torch.cuda.empty_cache()  # graphs keep the forward pass's memory to themselves
+        masks = dict.fromkeys(step.plan.sampled, b"\xff" * (tokenizer_size // 8 + 1))
+        runner.sample(step, masks)()
+        sampling = torch.cuda.memory_reserved() - resting
+        history = 32 * runner.limits.sequences * runner.limits.context  # penalties at full length
+        del step
+        torch.cuda.empty_cache()
+
+        free, total = torch.cuda.mem_get_info()
+        taken = self._free_at_start - free + CUDA_CONTEXT
+        allowed = min(free, int(total * self._settings.gpu_memory_utilization) - taken)
+        return allowed // self._sharers - forward - sampling - history - GRAPH_RESERVE
+
+
+def _worst_plan(runner: Runner) -> StepPlan:
+    """A full step in which every sequence uses every feature. It also compiles every kernel."""
+    limits = runner.limits
+    sampling = Sampling(
+        temperature=1.0,
+        top_p=0.5,
+        repetition_penalty=1.1,
+        logit_bias={0: 1.0},
+        logprobs=MAX_TOP_LOGPROBS,
+    )
+    count = min(limits.sequences, limits.tokens)
+    plan = StepPlan(sampled=list(range(count)), scored=[0])
+    longest = min(limits.context, limits.tokens - count + 1)
+    for row in range(count):
+        rest = len(share(limits.tokens - longest, count - 1, row - 1)) if row else longest
+        length = min(rest, limits.context)
+        plan.admissions.append(Admission(row, [0] * length, length, sampling))
+        plan.rows.append(row)
+        plan.starts.append(0)
+        plan.counts.append(length)
+    return plan

@@ -1,0 +1,1 @@
+"""Every product, norm, attention and draw: a plain reference, and tuned back ends."""

@@ -1,0 +1,1 @@
+"""The tuned GPU back end."""

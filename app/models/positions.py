@@ -1,0 +1,92 @@
+"""Position encodings: rotary tables and ALiBi slopes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .model_config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor  # radians per position, for each rotated pair
+    magnitude: float = 1.0
+    reach: int = 0  # the context length that scaling extends the model to, if it does
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        """[position, cosines | sines], in float32."""
+        steps = torch.arange(positions, dtype=torch.float32, device=device)
+        angles = torch.outer(steps, self.frequencies.to(device))
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
+
+
+def read_rope(config: ModelConfig, head_dim: int, rotated_share: float = 1.0) -> Rope:
+    nested = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
+    if not isinstance(nested, dict):
+        config.refuse("rope_scaling", nested)
+    rope = ModelConfig(config.values | nested)
+    share = rope.number("partial_rotary_factor", "rotary_pct", default=rotated_share)
+    dims = int(head_dim * share)
+    if dims % 2 or not 0 < dims <= head_dim:
+        config.refuse("the rotary size", dims)
+    theta = rope.number("rope_theta", "rotary_emb_base", default=10000.0)
+    frequencies = 1.0 / theta ** (torch.arange(0, dims, 2).float() / dims)
+    match kind := ModelConfig(nested).text("rope_type", "type", default="default"):
+        case "default":
+            return Rope(frequencies)
+        case "linear":
+            return Rope(frequencies / rope.number("factor"))
+        case "llama3":
+            return _llama3(rope, frequencies)
+        case "yarn":
+            return _yarn(rope, frequencies, theta)
+    config.refuse("rope_type", kind)
+
+
+def _slow_down(frequencies: Tensor, factor: float, weight: Tensor) -> Tensor:
+    """Divide by `factor` where the weight is 1, keep where it is 0, and blend in between."""
+    weight = weight.clamp(0, 1)
+    return frequencies / factor * weight + frequencies * (1 - weight)
+
+
+def _trained_length(rope: ModelConfig) -> int:
+    return rope.size("original_max_position_embeddings", "max_position_embeddings")
+
+
+def _llama3(rope: ModelConfig, frequencies: Tensor) -> Rope:
+    turns = _trained_length(rope) * frequencies / (2 * math.pi)
+    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    return Rope(_slow_down(frequencies, rope.number("factor"), (many - turns) / (many - few)))
+
+
+def _yarn(rope: ModelConfig, frequencies: Tensor, theta: float) -> Rope:
+    pairs, trained = len(frequencies), _trained_length(rope)
+    factor = rope.number("factor", default=rope.size("max_position_embeddings") / trained)
+
+    def pair_with(turns: float) -> float:
+        return pairs * math.log(trained / (2 * math.pi * turns), theta)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first = pair_with(rope.number("beta_fast", default=32.0))
+    last = pair_with(rope.number("beta_slow", default=1.0))
+    if rope.flag("truncate", default=True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    weight = (torch.arange(pairs) - first) / (last - first or 1e-3)
+
+    strengths = rope.number("mscale", default=0.0), rope.number("mscale_all_dim", default=0.0)
+    magnitude = gain(strengths[0]) / gain(strengths[1]) if all(strengths) else gain(1)
+    magnitude = rope.number("attention_factor", default=magnitude)
+    return Rope(_slow_down(frequencies, factor, weight), magnitude, int(trained * factor))
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """Heads beyond a power of two take every other slope of the next power's series."""
+    power = 1 << (heads.bit_length() - 1)
+    base = torch.tensor(2 ** (-8 / power)) ** torch.arange(1, power + 1)
+    extra = torch.tensor(2 ** (-4 / power)) ** torch.arange(1, 2 * (heads - power) + 1, 2)
+    return torch.cat([base, extra])

@@ -1,0 +1,1 @@
+"""Splits a model's layers across ranks."""

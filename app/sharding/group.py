@@ -1,0 +1,69 @@
+"""Collectives across the ranks of one model."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group:
+    """A lone rank, for which every collective is the identity."""
+
+    rank = 0
+    size = 1
+    capturable = True  # whether CUDA graphs can record the collectives
+
+    def sum(self, part: Tensor) -> Tensor:
+        return part
+
+    def gather_columns(self, part: Tensor) -> Tensor:
+        return part
+
+    def minimum(self, value: int) -> int:
+        return value
+
+
+class DistributedGroup(Group):
+    """Ranks on one host. They meet through a file, and listen on loopback only."""
+
+    def __init__(
+        self, rank: int, size: int, rendezvous: str, device: torch.device, backend: str
+    ) -> None:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        self.rank, self.size, self.capturable = rank, size, backend == "nccl"
+        self._wire = device if backend == "nccl" else torch.device("cpu")
+        dist.init_process_group(
+            backend,
+            init_method=f"file://{rendezvous}",
+            rank=rank,
+            world_size=size,
+            device_id=device if backend == "nccl" else None,
+        )
+
+    def sum(self, part: Tensor) -> Tensor:
+        """Add in rank order. A library's all-reduce picks its order by the message size."""
+        sent = part.to(self._wire).contiguous()
+        if self.size == 2:  # a + b is b + a
+            dist.all_reduce(sent)
+            return sent.to(part.device)
+        sent = torch.nn.functional.pad(sent.view(-1), (0, -sent.numel() % self.size))
+        terms = torch.empty_like(sent)
+        dist.all_to_all_single(terms, sent)
+        first, *rest = terms.view(self.size, -1)
+        total = sum(rest, start=first.float()).to(part.dtype)
+        return self._gather(total).view(-1)[: part.numel()].view(part.shape).to(part.device)
+
+    def gather_columns(self, part: Tensor) -> Tensor:
+        parts = self._gather(part.to(self._wire).contiguous()).to(part.device)
+        return parts.transpose(0, 1).reshape(len(part), -1)
+
+    def minimum(self, value: int) -> int:
+        return int(self._gather(torch.tensor([value], device=self._wire)).min())
+
+    def _gather(self, part: Tensor) -> Tensor:
+        parts = part.new_empty(self.size, *part.shape)
+        dist.all_gather(list(parts), part)
+        return parts
