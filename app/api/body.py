@@ -1,0 +1,101 @@
+"""Reads a JSON body within the limits, and validates it with errors that name the field."""
+
+import asyncio
+from typing import Any, TypeVar
+
+import pydantic_core
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from ..errors import BodyTooLargeError, RequestError
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+_INLINE_BYTES = 2**16  # larger bodies are parsed on a thread
+
+
+class Schema(BaseModel):
+    """Unknown fields are ignored, and null means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="ignore", protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
+
+
+S = TypeVar("S", bound=Schema)
+
+
+def documented(schema: type[Schema]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that takes this body; see `hoist_definitions`."""
+    described = schema.model_json_schema(ref_template="#/components/schemas/{model}")
+    return {
+        "requestBody": {"required": True, "content": {"application/json": {"schema": described}}}
+    }
+
+
+def hoist_definitions(document: dict[str, Any]) -> None:
+    """Move the nested schemas of `documented` bodies to where their references point."""
+    shared = document.setdefault("components", {}).setdefault("schemas", {})
+    for path in document["paths"].values():
+        for operation in path.values():
+            for content in operation.get("requestBody", {}).get("content", {}).values():
+                shared.update(content["schema"].pop("$defs", {}))
+
+
+async def read_body(request: Request, schema: type[S]) -> S:
+    too_large = BodyTooLargeError(f"The request body is over {MAX_BODY_BYTES // 2**20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    if len(body) <= _INLINE_BYTES:
+        return parse(body, schema)
+    return await asyncio.to_thread(parse, body, schema)
+
+
+def parse(body: bytes | bytearray, schema: type[S]) -> S:
+    try:
+        data = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise _too_deep() from None
+        raise RequestError(f"The request is not valid JSON: {error}.") from None
+    if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+        _check_depth(data)
+    return validate(data, schema)
+
+
+def validate(data: object, schema: type[S]) -> S:
+    if not isinstance(data, dict):
+        raise RequestError("The request must be a JSON object.")
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+            raise cause from None
+        path = ".".join(str(part)[:40] for part in first["loc"])
+        problem = first["msg"].removeprefix("Value error, ")
+        raise RequestError(f"{path}: {problem}.", path.partition(".")[0]) from None
+
+
+def _check_depth(data: object) -> None:
+    level = [data]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
+            return
+        level = [child for c in containers for child in (c.values() if isinstance(c, dict) else c)]
+    raise _too_deep()
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"The JSON is nested more than {MAX_DEPTH} levels deep.")

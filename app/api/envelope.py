@@ -1,0 +1,57 @@
+"""The outer object of OpenAI-style replies and chunks."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+from ..generation.choice import Choice
+from ..generation.generation import Generation
+from .responses import event
+from .schemas import StreamOptions
+
+Json = dict[str, Any]
+
+
+class Envelope:
+    def __init__(self, generation: Generation, id_prefix: str, kind: str, model: str) -> None:
+        self._generation = generation
+        self._head = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self, render: Callable[[Choice], Json]) -> Json:
+        choices = [render(choice) for choice in await self._generation.results()]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    async def stream(
+        self, render: Callable[[Choice], Iterable[Json]], options: StreamOptions
+    ) -> AsyncIterator[bytes]:
+        """`render` takes a choice's news, and gives the entries of as many chunks."""
+        chunk: Json = self._head | {"choices": []}
+        if options.include_usage:
+            chunk["usage"] = None
+        async for changed in self._generation.updates():
+            if options.continuous_usage_stats:
+                chunk["usage"] = self._usage()
+            data = b""
+            for choice in changed:
+                for entry in render(choice):
+                    chunk["choices"] = (entry,)
+                    data += event(chunk)
+            if data:
+                yield data
+        if options.include_usage:
+            yield event(self._head | {"choices": [], "usage": self._usage()})
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }

@@ -1,0 +1,72 @@
+"""GET /metrics: the engine's counts, in Prometheus's format and under vLLM's names."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from ..generation.service import Service
+from ..scheduler.stats import LATENCY_BOUNDS, Latencies
+from .lifetime import service_of
+
+router = APIRouter()
+
+_PREFIX = "tailrace:"
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    """Metrics for Prometheus."""
+    text = generate_latest(_EngineCollector(service_of(request)))
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+class _EngineCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._engine, self._model = service.engine, service.name
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler, stats = self._engine.scheduler, self._engine.stats
+        gauge, counter, histogram = self._gauge, self._counter, self._histogram
+        yield gauge("num_requests_running", "Sequences in the batch.", len(scheduler.running))
+        yield gauge("num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting))
+        yield gauge("kv_cache_usage_perc", "Share of blocks in use.", scheduler.cache.usage)
+        yield counter("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens)
+        yield counter("generation_tokens", "Tokens generated.", stats.generation_tokens)
+        yield counter("num_preemptions", "Sequences sent back to wait.", scheduler.preemptions)
+        yield counter("prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries)
+        yield counter("prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hits)
+        finished = CounterMetricFamily(
+            _PREFIX + "request_success",
+            "Sequences that ran to their end.",
+            labels=["model_name", "finished_reason"],
+        )
+        for reason, count in stats.finished.items():
+            finished.add_metric([self._model, reason], count)
+        yield finished
+        yield histogram("request_queue_time", "From arrival to admission.", stats.queue_time)
+        yield histogram("time_to_first_token", "From arrival to a token.", stats.first_token)
+        yield histogram("inter_token_latency", "From one token to the next.", stats.between_tokens)
+        yield histogram("e2e_request_latency", "From arrival to the last token.", stats.end_to_end)
+
+    def _gauge(self, name: str, description: str, value: float) -> Metric:
+        family = GaugeMetricFamily(_PREFIX + name, description, labels=["model_name"])
+        family.add_metric([self._model], value)
+        return family
+
+    def _counter(self, name: str, description: str, value: float) -> Metric:
+        family = CounterMetricFamily(_PREFIX + name, description, labels=["model_name"])
+        family.add_metric([self._model], value)
+        return family
+
+    def _histogram(self, name: str, description: str, latencies: Latencies) -> Metric:
+        family = HistogramMetricFamily(
+            f"{_PREFIX}{name}_seconds", description, labels=["model_name"]
+        )
+        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(latencies.counts), strict=True))
+        family.add_metric([self._model], buckets, latencies.total)
+        return family

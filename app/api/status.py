@@ -1,0 +1,50 @@
+"""What is served, and whether it is well."""
+
+from fastapi import APIRouter, Request, Response
+
+from ..errors import EngineError
+from ..generation.service import Service
+from .envelope import Json
+from .lifetime import service_of
+from .responses import json_response
+
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    """The one model that this server has."""
+    return json_response({"object": "list", "data": [_card(service_of(request))]})
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(request: Request, model: str) -> Response:
+    """The model, by name."""
+    service = service_of(request)
+    service.check_model(model)
+    return json_response(_card(service))
+
+
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """200 while requests can be served, else 503."""
+    if failure := service_of(request).engine.failure:
+        raise EngineError(str(failure))
+    return json_response({"status": "ok"})
+
+
+@router.get("/live")
+async def live() -> Response:
+    """200 for as long as the front process answers."""
+    return json_response({"status": "ok"})
+
+
+def _card(service: Service) -> Json:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "tailrace",
+        "root": service.model,
+        "max_model_len": service.info.max_model_len,
+    }

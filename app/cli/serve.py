@@ -1,0 +1,57 @@
+"""`tailrace serve`."""
+
+import socket
+from typing import Annotated
+
+import typer
+
+from ..config import EngineSettings, ServerSettings
+from ..errors import StartupError
+from .flags import with_settings
+
+
+@with_settings
+def serve(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id or a folder.", envvar="TAILRACE_MODEL")
+    ] = None,
+    model_id: Annotated[
+        str | None, typer.Option(help="TGI's way to give MODEL.", envvar="TAILRACE_MODEL_ID")
+    ] = None,
+    *,
+    server: ServerSettings,
+    engine: EngineSettings,
+) -> None:
+    """Serve a model over HTTP. Each flag is also a variable: --port is TAILRACE_PORT."""
+    import uvloop
+
+    if not (chosen := model_id or model):
+        raise StartupError("Name a model: tailrace serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    with _bind(server) as listener:
+        uvloop.run(_run(chosen, engine, server, listener))
+
+
+async def _run(
+    model: str, engine: EngineSettings, server: ServerSettings, listener: socket.socket
+) -> None:
+    from ..generation.launch import Launch
+
+    with Launch(model, engine) as launch:
+        from ..api import server as http  # FastAPI imports while the weights load
+
+        await http.serve(await launch.ready(), server, listener)
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    """Take the port before the model loads, so that a clash shows at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise StartupError(
+            f"Cannot listen on {settings.host}:{settings.port} "
+            f"({getattr(error, 'strerror', error)}); choose another --host or --port."
+        ) from None
+    return listener

@@ -1,0 +1,1 @@
+"""The request type that every route and command turns into, and its results."""

@@ -1,0 +1,93 @@
+"""One sequence's output: its tokens, made into text and cut at stop strings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..errors import TailraceError
+from ..protocol import Logprobs
+from ..scheduler.scheduler import FinishReason
+from ..scheduler.sequence import Sequence
+from ..text.detokenizer import Detokenizer
+from ..text.stops import StopScanner
+from .options import Options
+from .prompts import Prompt
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a choice has produced since it was last asked."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs]  # for each token, if they were asked for
+    offsets: list[int]  # where each token starts in the choice's text
+    first: bool
+    finish_reason: FinishReason | None
+
+
+class Choice:
+    """The engine's listener for one sequence."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt: Prompt,
+        seq: Sequence,
+        options: Options,
+        detokenizer: Detokenizer,
+        notify: Callable[["Choice"], None],
+    ) -> None:
+        self.index, self.prompt, self.seq = index, prompt, seq
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None  # the stop string or token that ended it
+        self.error: TailraceError | None = None
+        self.produced = 0
+        self.total_logprob = 0.0
+        self._options, self._detokenizer, self._notify = options, detokenizer, notify
+        self._stops = None
+        if options.stop:
+            self._stops = StopScanner(options.stop, options.include_stop_str_in_output)
+        self._decoded = 0  # characters so far, held back or not
+        self._unsent = Delta("", [], [], [], True, None)
+
+    def take(self) -> Delta:
+        delta, self._unsent = self._unsent, Delta("", [], [], [], False, None)
+        delta.finish_reason = self.finish_reason
+        return delta
+
+    def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
+        self.finish_reason = finish
+        if self.seq.max_tokens:
+            self._add(token, logprobs)
+        self._notify(self)
+        return self.finish_reason == "stop"
+
+    def on_error(self, error: TailraceError) -> None:
+        self.error = error
+        self._notify(self)
+
+    def allowed_tokens(self) -> bytes:
+        raise NotImplementedError
+
+    def _add(self, token: int, logprobs: Logprobs | None) -> None:
+        unsent, finish = self._unsent, self.finish_reason
+        self.produced += 1
+        unsent.token_ids.append(token)
+        if logprobs:
+            self.total_logprob += logprobs.chosen
+            unsent.logprobs.append(logprobs)
+            unsent.offsets.append(self._decoded)
+        if finish == "stop":
+            self.stop_reason = token
+        hidden = finish == "stop" and not self._options.include_stop_str_in_output
+        text = "" if hidden else self._detokenizer.add(token)
+        if finish:
+            text += self._detokenizer.flush()
+        self._decoded += len(text)
+        if self._stops:
+            text = self._stops.add(text, armed=self.produced > self._options.min_tokens)
+            if self._stops.matched is not None:
+                self.finish_reason, self.stop_reason = "stop", self._stops.matched
+            elif finish:
+                text += self._stops.flush()
+        unsent.text += text

@@ -1,0 +1,92 @@
+"""A request in progress: its choices, to be streamed or awaited."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from ..errors import TailraceError
+from ..scheduler.engine import Engine
+from .choice import Choice
+from .options import Options
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Generation:
+    """Whoever starts one must call `cancel` when it loses interest; after the end that is free."""
+
+    def __init__(self, engine: Engine, options: Options) -> None:
+        self.options = options
+        self.choices: list[Choice] = []  # each prompt's candidates in turn
+        self._engine = engine
+        self._changed: dict[Choice, None] = {}
+        self._finished = 0
+        self._error: TailraceError | None = None
+        self._wake = asyncio.Event()
+        self._streaming = False
+
+    def notify(self, choice: Choice) -> None:
+        if choice.error:
+            self._error = choice.error
+            self.cancel()
+        else:
+            self._changed[choice] = None
+            self._finished += choice.finish_reason is not None
+        if self._streaming or self._error or self._done:
+            self._wake.set()
+
+    def cancel(self) -> None:
+        for choice in self.choices:
+            self._engine.cancel(choice.seq)
+
+    async def updates(self) -> AsyncIterator[list[Choice]]:
+        """Yield the choices that have news; `take` it from each before the next await.
+
+        A reader that lags gets several tokens at once, and never holds up the engine.
+        """
+        self._streaming = True
+        while True:
+            if self._changed:
+                changed, self._changed = self._changed, {}
+                yield list(changed)
+            elif self._error:
+                raise self._error
+            elif self._done:
+                return
+            else:
+                self._wake.clear()
+                await self._wake.wait()
+
+    async def results(self) -> list[Choice]:
+        """Wait for the end. With `best_of`, keep the choices of highest logprob per token."""
+        await self._wake.wait()
+        if self._error:
+            raise self._error
+        candidates, n = self.options.candidates, self.options.n
+        if candidates == n:
+            return self.choices
+        kept = []
+        for first in range(0, len(self.choices), candidates):
+            rivals = self.choices[first : first + candidates]
+            kept += sorted(rivals, key=lambda c: -c.total_logprob / max(c.produced, 1))[:n]
+        for index, choice in enumerate(kept):
+            choice.index = index
+        return kept
+
+    @property
+    def usage(self) -> Usage:
+        firsts = self.choices[:: self.options.candidates]
+        return Usage(
+            sum(len(choice.prompt.token_ids) for choice in firsts),
+            sum(choice.produced for choice in self.choices),
+            sum(choice.seq.cached_tokens or 0 for choice in firsts),
+        )
+
+    @property
+    def _done(self) -> bool:
+        return self._finished == len(self.choices)

@@ -1,0 +1,73 @@
+"""Brings a model up, in an order that overlaps the slow parts."""
+
+import logging
+import time
+from types import TracebackType
+from typing import Self
+
+from ..config import EngineSettings
+from ..hub import fetch_model
+from ..progress import ProgressDisplay
+from ..scheduler.engine import Engine
+from ..scheduler.supervisor import Ranks
+from ..text.tokenizer import Tokenizer
+from .options import Defaults
+from .service import Service
+
+log = logging.getLogger(__name__)
+
+
+class Launch:
+    """Entering sets the workers loading; `ready` waits for them; leaving ends them.
+
+    Enter and leave inside the event loop that runs the engine.
+    """
+
+    def __init__(self, model: str, settings: EngineSettings) -> None:
+        self._model, self._settings = model, settings
+
+    def __enter__(self) -> Self:
+        self._began = time.monotonic()
+        self._ranks = Ranks(self._settings.tensor_parallel_size)
+        try:
+            self._folder = fetch_model(self._model, self._settings)
+            self._tokenizer = Tokenizer.load(self._folder, self._settings.trust_remote_code)
+            self._defaults = Defaults.read(self._folder, self._tokenizer)
+            self._ranks.load(self._folder, self._settings, self._tokenizer.size)
+        except BaseException:
+            self._ranks.close()
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._ranks.close()
+
+    async def ready(self) -> Service:
+        """The caller must keep `service.engine.run()` going for as long as it serves."""
+        with ProgressDisplay() as display:
+            info = await self._ranks.wait_until_ready(
+                lambda p: display.show(p.task, p.done, p.total)
+            )
+        log.info(
+            "Loaded %s on %s in %s after %.1f s. Each rank holds up to %.2f GiB of weights and "
+            "%.2f GiB of cache. The cache holds %d tokens, and a request may have %d.",
+            self._model,
+            info.device,
+            info.dtype,
+            time.monotonic() - self._began,
+            info.weight_bytes / 2**30,
+            info.cache_bytes / 2**30,
+            info.num_blocks * info.block_size,
+            info.max_model_len,
+        )
+        return Service(
+            model=self._model,
+            name=self._settings.served_model_name or self._model,
+            folder=self._folder,
+            tokenizer=self._tokenizer,
+            defaults=self._defaults,
+            info=info,
+            engine=Engine(self._ranks, info, self._settings),
+        )

@@ -1,0 +1,104 @@
+"""A loaded model: checks requests against it, and starts them."""
+
+import secrets
+import time
+from pathlib import Path
+
+import msgspec
+
+from ..errors import RequestError, UnknownModelError, excerpt
+from ..kv_cache.manager import BlockTable
+from ..protocol import Ready
+from ..scheduler.engine import Engine
+from ..scheduler.sequence import Sequence
+from ..text.detokenizer import Detokenizer
+from ..text.tokenizer import Tokenizer
+from .choice import Choice
+from .generation import Generation
+from .options import MAX_CHOICES, Defaults, Options, noise_key
+from .prompts import Prompt, PromptEncoder, check_ids, too_long
+
+
+class Service:
+    def __init__(
+        self,
+        *,
+        model: str,
+        name: str,
+        folder: Path,
+        tokenizer: Tokenizer,
+        defaults: Defaults,
+        info: Ready,
+        engine: Engine,
+    ) -> None:
+        self.model, self.name, self.folder = model, name, folder
+        self.tokenizer, self.defaults, self.info, self.engine = tokenizer, defaults, info, engine
+        self.prompts = PromptEncoder(
+            tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
+        )
+        self.created = int(time.time())
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.name:
+            raise UnknownModelError(
+                f"The model {excerpt(name)} does not exist; this server has {self.name!r}.",
+                "model",
+                "model_not_found",
+            )
+
+    def check_options(self, options: Options, prompt_count: int) -> None:
+        """Cheap, so a route can call it before it tokenizes."""
+        if options.candidates < options.n:
+            raise RequestError("best_of must be at least n.", "best_of")
+        if (choices := prompt_count * options.candidates) > MAX_CHOICES:
+            raise RequestError(
+                f"A request may have {MAX_CHOICES} choices (prompts times n), not {choices}.", "n"
+            )
+        if options.prompt_logprobs and self.info.decoder_start is not None:
+            raise RequestError("An encoder-decoder model has no logprobs for its prompt.", "echo")
+        check_ids(options.stop_token_ids, self.info.vocab_size, "stop_token_ids")
+        check_ids(options.logit_bias, self.info.vocab_size, "logit_bias")
+
+    def generate(self, prompts: list[Prompt], options: Options) -> Generation:
+        """Start every choice, or raise and start none."""
+        self.check_options(options, len(prompts))
+        sampling = self.defaults.resolve(options, self.info.vocab_size)
+        if options.min_tokens and len(sampling.stop_ids) >= self.info.vocab_size:
+            raise RequestError("stop_token_ids leaves no token for min_tokens.", "stop_token_ids")
+        generation = Generation(self.engine, options)
+        for prompt in prompts:
+            start = self.info.decoder_start
+            source, tokens = (
+                ([], prompt.token_ids) if start is None else (prompt.token_ids, [start])
+            )
+            max_tokens = self._max_tokens(len(tokens), options)
+            seed = secrets.randbits(63) if options.seed is None else options.seed
+            starts_text = self.tokenizer.special_ids.issuperset(tokens)
+            for sample in range(options.candidates):
+                seq = Sequence(
+                    tokens[:],
+                    max_tokens,
+                    msgspec.structs.replace(sampling, noise_key=noise_key(seed, sample)),
+                    BlockTable(options.cache_salt.encode()),
+                    prompt_logprobs=[] if options.prompt_logprobs else None,
+                    source=source,
+                )
+                detokenizer = Detokenizer(self.tokenizer, options.skip_special_tokens, starts_text)
+                index = len(generation.choices)
+                choice = Choice(index, prompt, seq, options, detokenizer, generation.notify)
+                generation.choices.append(choice)
+        self.engine.submit([(choice.seq, choice) for choice in generation.choices])
+        return generation
+
+    def _max_tokens(self, length: int, options: Options) -> int:
+        max_len = self.info.max_model_len
+        room, max_tokens = max_len - length, options.max_tokens
+        if max_tokens is None:
+            default = self.defaults.max_tokens or options.fallback_max_tokens or room
+            max_tokens = max(min(default, room), options.min_tokens, 1)
+        if max_tokens > room:
+            detail = f"the prompt has {length} and {excerpt(max_tokens)} more were asked for"
+            raise too_long(detail, max_len, "max_tokens")
+        if options.min_tokens > max_tokens:
+            raise RequestError("min_tokens must be at most max_tokens.", "min_tokens")
+        return max_tokens

@@ -1,0 +1,85 @@
+"""Turns MODEL into a local folder, downloading only what is needed."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from .config import EngineSettings
+from .errors import StartupError
+from .model_files import INDEX_SUFFIX, WEIGHT_FILES, shard_names
+
+_SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+)
+_OLD_TOKENIZER_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
+
+
+def fetch_model(model: str, settings: EngineSettings) -> Path:
+    path = Path(model).expanduser()
+    if path.is_file():
+        raise StartupError(f"{model} is a file; give the folder that holds config.json.")
+    code = ("*.py",) if settings.trust_remote_code else ()
+    folder = path.absolute() if path.is_dir() else _download(model, settings.revision, code)
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{model} has no config.json, so it is not a transformers checkpoint.")
+    return folder
+
+
+def _download(model: str, revision: str | None, extras: tuple[str, ...]) -> Path:
+    try:
+        return _download_needed_files(model, revision, extras)
+    except errors.HFValidationError:
+        problem = "is neither a folder nor a hub id such as openai-community/gpt2"
+    except errors.GatedRepoError:
+        problem = "is gated: accept its terms on the hub, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision}; check --revision"
+    except errors.RepositoryNotFoundError:
+        problem = "is not a folder and not on the hub: check the spelling, or set HF_TOKEN"
+    except Exception as error:  # offline, refused or cut off: the client raises many types
+        if cached := _cached_folder(model, revision):
+            return cached
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        problem = (
+            f"is not a folder or in the cache, and could not be downloaded ({cause}): "
+            "check the spelling, HF_TOKEN and the connection"
+        )
+    raise StartupError(f"{model} {problem}.")
+
+
+def _download_needed_files(model: str, revision: str | None, extras: tuple[str, ...]) -> Path:
+    info = hub.model_info(model, revision=revision, timeout=10)
+    offered = {file.rfilename for file in info.siblings or ()}
+    patterns = (
+        _SETTINGS_FILES + extras + (() if "tokenizer.json" in offered else _OLD_TOKENIZER_FILES)
+    )
+    wanted = [
+        name for name in offered if "/" not in name and any(fnmatch(name, p) for p in patterns)
+    ]
+    for name in WEIGHT_FILES:
+        if name in offered:
+            wanted.append(name)
+            break
+        if (index := name + INDEX_SUFFIX) in offered:
+            wanted += [
+                index,
+                *shard_names(Path(hub.hf_hub_download(model, index, revision=revision))),
+            ]
+            break
+    cached = _cached_folder(model, revision)
+    if cached and cached.name == info.sha and all((cached / name).exists() for name in wanted):
+        return cached
+    return Path(hub.snapshot_download(model, revision=revision, allow_patterns=wanted))
+
+
+def _cached_folder(model: str, revision: str | None) -> Path | None:
+    config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None

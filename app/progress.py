@@ -1,0 +1,39 @@
+"""Progress on stderr: bars on a terminal, and a few plain lines anywhere else."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._bars: Progress | None = None
+        if console.is_terminal or console.is_jupyter:
+            columns = *Progress.get_default_columns(), MofNCompleteColumn()
+            self._bars = Progress(*columns, console=console, redirect_stdout=False)
+        self._tasks: dict[str, TaskID] = {}
+        self._last_line = -float("inf")
+
+    def __enter__(self) -> Self:
+        if self._bars:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bars:
+            self._bars.stop()
+
+    def show(self, task: str, done: int, total: int) -> None:
+        if self._bars:
+            if task not in self._tasks:
+                self._tasks[task] = self._bars.add_task(task, total=total)
+            self._bars.update(self._tasks[task], completed=done)
+        elif done == total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            print(f"{task}: {done}/{total}", file=sys.stderr, flush=True)

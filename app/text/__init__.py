@@ -1,0 +1,1 @@
+"""Text in and out: everything between strings and token ids."""

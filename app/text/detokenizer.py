@@ -1,0 +1,28 @@
+"""Turns tokens into text one at a time, without splitting a character."""
+
+import codecs
+
+from .tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, starts_text: bool) -> None:
+        """`starts_text` is false when the tokens continue other text, and so keep a first space."""
+        self._pieces = tokenizer.pieces
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._starts_text = starts_text
+        self._utf8 = _Utf8Decoder(errors="replace")
+
+    def add(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        if self._starts_text:
+            self._starts_text = False
+            return self._utf8.decode(self._pieces.at_start(token))
+        return self._utf8.decode(self._pieces[token])
+
+    def flush(self) -> str:
+        """A character that was cut short becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)

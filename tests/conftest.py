@@ -1,0 +1,42 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.server import SMOLLM, Server
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    return tiny.tiny_llama()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tiny_model, tmp_path_factory):
+    return tiny.save(tiny_model, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_folder):
+    """A random Llama over bytes: quick, and its output is full of broken UTF-8."""
+    with Server(tiny_folder, "--served-model-name", "tiny") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with Server(SMOLLM) as server:
+        yield server
