@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class StopScanner:
-    """Holds back text for as long as it may turn out to start a stop string."""
+    """Holds back text for as long as it may turn out to start a stop string that is cut off."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
         self.matched: str | None = None
@@ -19,14 +19,14 @@ class StopScanner:
         if armed and (matches := [match for match in found if match[0] >= 0]):
             start, self.matched = min(matches)
             self._held = ""
-            return text[: start + self._include_stop * len(self.matched)]
+            return text[old : start + len(self.matched)] if self._include_stop else text[:start]
         safe = next((at for at in range(len(text)) if self._may_start(text[at:])), len(text))
         self._held = text[safe:]
-        return text[:safe]
+        return piece if self._include_stop else text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return held
+        return "" if self._include_stop else held
 
     def _may_start(self, tail: str) -> bool:
         at = bisect_left(self._stops, tail)
