@@ -85,8 +85,7 @@ class Sampler:
             cells = row * self._table.tokens.shape[1] + positions
             logits, device_cells, _ = self._logits(hidden, source - start + positions, cells)
             tokens = self._table.tokens.view(-1)[device_cells]
-            # A copy, as in `sample`: equal strides pick the same kernel, and so the same bits.
-            pieces.append(self._logprobs(logits.contiguous(), tokens, [top] * len(cells)))
+            pieces.append(self._logprobs(logits, tokens, [top] * len(cells)))
         return pieces
 
     def _logits(

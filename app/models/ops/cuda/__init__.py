@@ -1,1 +1,62 @@
-"""The tuned GPU back end."""
+"""The tuned GPU back end: Triton kernels, and cuBLASLt where it gives the same bits.
+
+Kernels are compiled without fused multiply-add contraction wherever two code paths must agree,
+and none takes the token count as an argument, so each has one variant for all batch sizes.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ....sharding.layers import Linear
+from ..base import Activation, Attention, Heads, Limits, Norm, Ops
+from . import elementwise, sampling
+from .attention import PagedAttention
+from .attention_plan import PAGE
+from .chip import Chip
+from .linear import Products
+
+
+class CudaOps(Ops):
+    block_size = PAGE
+    uses_graphs = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
+        super().__init__(device, dtype)
+        self.chip = chip or Chip.of(device)
+        self._products = Products(self.chip)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return self._products.build(weight, bias)
+
+    def prepare(self, row_counts: Sequence[int]) -> None:
+        self._products.prepare(row_counts)
+
+    def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return elementwise.norm(x, residual, norm)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return elementwise.activate(x, activation, gated)
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        return elementwise.rotate_and_cache(qkv, cache, positions, slots, rope, qk_norms)
+
+    def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
+        return PagedAttention(self, heads, limits, causal, self.chip)
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        return sampling.sample(logits, draws)
+
+    def logprobs(
+        self, logits: Tensor, tokens: Tensor, top: int, limit: int
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.logprobs(logits, tokens, top, limit)

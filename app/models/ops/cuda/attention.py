@@ -1,0 +1,272 @@
+"""Flash attention over the paged cache. One kernel runs the jobs of `attention_plan`."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..base import Attention, Heads, Limits, Ops, Scoring, Spans
+from . import attention_plan as layout
+from .chip import Chip
+
+PAGE, SEGMENT, TILE = map(tl.constexpr, (layout.PAGE, layout.SEGMENT, layout.TILE))
+HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+# A running softmax, in base 2: each row's highest score, sum of weights and weighted values.
+# Triton tries to compile the names in annotations, so those that are not its own are quoted.
+State = tuple[tl.tensor, tl.tensor, tl.tensor]
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, DIMS: tl.constexpr) -> "State":
+    peak = tl.full((ROWS,), -1e30, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
+
+
+@triton.jit
+def _merge(state: "State", following: "State") -> "State":
+    """Merging with an empty state changes no bit."""
+    peak, mass, total = state
+    next_peak, next_mass, next_total = following
+    top = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - top), tl.exp2(next_peak - top)
+    total = tl.fma(total, old[:, None], next_total * new[:, None])
+    return top, tl.fma(mass, old, next_mass * new), total
+
+
+@triton.jit
+def _load_page(
+    cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, COPY_ENGINE: tl.constexpr
+) -> tl.tensor:
+    if COPY_ENGINE:
+        return cache.load([page * PAGE, 0])
+    else:
+        dims = tl.arange(0, DIMS)[None, :]
+        cells = tl.arange(0, PAGE)[:, None] * DIM + dims
+        return tl.load(cache + page.to(tl.int64) * (PAGE * DIM) + cells, dims < DIM, 0.0)
+
+
+@triton.jit
+def _score_bias(rows: "Any", keys: tl.tensor, scoring: "Any", BIAS: tl.constexpr) -> tl.tensor:
+    _, heads, positions, _ = rows
+    scale, _, bias, reach = scoring
+    distance = keys[None, :] - positions[:, None]
+    if BIAS == "alibi":
+        return tl.load(bias + heads)[:, None] * distance.to(tl.float32)
+    elif BIAS == "falcon":
+        product = _round_to_bf16(tl.load(bias + heads))[:, None] * _round_to_bf16(keys)[None, :]
+        return _round_to_bf16(product) * scale
+    else:
+        column = tl.minimum(tl.maximum(distance, -reach), reach) + reach
+        return tl.load(bias + heads[:, None] * (2 * reach + 1) + column)
+
+
+@triton.jit
+def _round_to_bf16(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _add_page(
+    state: "State",
+    rows: "Any",
+    pages: "Any",
+    scoring: "Any",
+    start: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BIAS: tl.constexpr,
+    COPY_ENGINE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> "State":
+    peak, mass, total = state
+    q, _, positions, last_keys = rows
+    cache, table, kv_head = pages
+    scale, window, _, _ = scoring
+    page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
+    scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], COPY_ENGINE).T)
+    keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
+    if BIAS is not None:
+        scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
+    if MASKED:
+        scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
+    if window is not None:
+        scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
+    top = tl.maximum(peak, tl.max(scores, 1) * factor)
+    weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
+    values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], COPY_ENGINE)
+    total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
+    return top, tl.fma(mass, decay, tl.sum(weights, 1)), total
+
+
+@triton.jit
+def _attention_kernel(
+    queries: tl.tensor,
+    cache: "Any",
+    token_positions: tl.tensor,
+    plan: tl.tensor,
+    ticket: tl.tensor,
+    result: tl.tensor,
+    part_totals: tl.tensor,
+    part_stats: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    bias: tl.tensor,
+    reach: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    BIAS: tl.constexpr,
+    COPY_ENGINE: tl.constexpr,
+) -> None:
+    """A fixed number of programs take jobs in turn, so one CUDA graph serves every plan."""
+    turn, turns, jobs = tl.program_id(0), tl.load(plan) * KV_HEADS, plan + tl.load(plan + 1)
+    dims = tl.arange(0, DIMS)[None, :]
+    while turn < turns:
+        job, kv_head = jobs + turn // KV_HEADS * JOB_FIELDS, turn % KV_HEADS
+        first, count, table = tl.load(job), tl.load(job + 1), plan + tl.load(job + 2)
+        low, high, clear, split = (
+            tl.load(job + 3),
+            tl.load(job + 4),
+            tl.load(job + 5),
+            tl.load(job + 6),
+        )
+        live, flat = tl.arange(0, TILE) < count, first + tl.arange(0, TILE)
+        tokens, heads = flat // GROUP, kv_head * GROUP + flat % GROUP
+        positions = tl.load(token_positions + tokens, live, 0)
+        last_keys = positions if CAUSAL else tl.full((TILE,), -1, tl.int32) + high
+        cells = (tokens * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
+        q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
+
+        start = low
+        if window is not None:
+            earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
+            start = tl.maximum(low, earliest) // PAGE * PAGE
+        rows, pages = (q, heads, positions, last_keys), (cache, table, kv_head)
+        scoring = (scale, window, bias, reach)
+        state = _empty(TILE, DIMS)
+        for segment in range(start // SEGMENT * SEGMENT, high, SEGMENT):
+            begin, end = tl.maximum(segment, start), tl.minimum(segment + SEGMENT, high)
+            diagonal = tl.maximum(begin, tl.minimum(clear // PAGE * PAGE, end))
+            part = _empty(TILE, DIMS)
+            for at in tl.range(begin, diagonal, PAGE):
+                part = _add_page(
+                    part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE, False
+                )
+            for at in tl.range(diagonal, end, PAGE, num_stages=1):
+                part = _add_page(
+                    part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE, True
+                )
+            state = _merge(state, part)
+
+        peak, mass, total = state
+        if split:
+            parts = tl.load(plan + HEADER + tokens, live, 0) + low // SEGMENT
+            slots = parts * (KV_HEADS * GROUP) + heads
+            tl.store(part_stats + 2 * slots, peak, live)
+            tl.store(part_stats + 2 * slots + 1, mass, live)
+            tl.store(part_totals + slots[:, None] * DIMS + dims, total, live[:, None])
+        else:
+            tl.store(result + cells, total / mass[:, None], live[:, None] & (dims < DIM))
+        turn = tl.num_programs(0) + tl.atomic_add(ticket, 1, sem="relaxed")
+
+
+@triton.jit
+def _merge_kernel(
+    plan: tl.tensor,
+    ticket: tl.tensor,
+    result: tl.tensor,
+    part_totals: tl.tensor,
+    part_stats: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    if token + tl.program_id(1) == 0:
+        tl.store(ticket, 0)  # for the next layer
+    first, end = tl.load(plan + HEADER + token), tl.load(plan + HEADER + token + 1)
+    if first < end:
+        heads = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
+        dims = tl.arange(0, DIMS)[None, :]
+        state = _empty(HEAD_BLOCK, DIMS)
+        for part in tl.range(first, end, loop_unroll_factor=4):
+            slots = part * HEADS + heads
+            peak, mass = tl.load(part_stats + 2 * slots), tl.load(part_stats + 2 * slots + 1)
+            state = _merge(state, (peak, mass, tl.load(part_totals + slots[:, None] * DIMS + dims)))
+        _, mass, total = state
+        cells = (token * HEADS + heads)[:, None] * DIM + dims
+        tl.store(result + cells, total / mass[:, None], dims < DIM)
+
+
+class PagedAttention(Attention):
+    def __init__(self, ops: Ops, heads: Heads, limits: Limits, causal: bool, chip: Chip) -> None:
+        super().__init__(ops, heads, limits, causal)
+        self._dims = max(16, triton.next_power_of_2(heads.dim))
+        self._copy_engine = chip.copy_engine and heads.dim % 8 == 0
+        page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
+        # A program holds its queries, and a key and a value page for each stage.
+        self._stages = 2 if 6 * page_bytes <= chip.shared_memory else 1
+        resident = chip.shared_memory // ((2 * self._stages + 2) * page_bytes)
+        self._programs = chip.processors * min(max(resident, 1), 2 if self._dims > 64 else 3)
+
+        def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=ops.device)
+
+        self._plan = zeros(layout.plan_capacity(limits, heads.group), dtype=torch.int32)
+        self._ticket = zeros(1, dtype=torch.int32)
+        self._parts = [
+            zeros(layout.MAX_PARTS, heads.query, width, dtype=torch.float32)
+            for width in (self._dims, 2)
+        ]
+
+    def plan(self, spans: Spans) -> None:
+        jobs = layout.plan_jobs(spans, self.heads.group, self.causal, self.limits.sequences)
+        self.ops.upload(jobs, self._plan)
+
+    def __call__(
+        self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
+    ) -> Tensor:
+        return self.attend_into(torch.empty_like(queries), queries, cache, positions, scoring)
+
+    def attend_into(
+        self, result: Tensor, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """A float32 `result` shows differences that rounding to 16 bits would hide."""
+        heads, bias = self.heads, scoring.bias
+        pages: Any = cache.view(-1, heads.dim)
+        if self._copy_engine:
+            pages = TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
+        shared = self._plan, self._ticket, result, *self._parts
+        _attention_kernel[(self._programs,)](
+            queries,
+            pages,
+            positions,
+            *shared,
+            scoring.scale,
+            scoring.window or None,
+            bias and bias.values,
+            bias.values.shape[1] // 2 if bias and bias.kind == "table" else None,
+            KV_HEADS=heads.kv,
+            GROUP=heads.group,
+            DIM=heads.dim,
+            DIMS=self._dims,
+            CAUSAL=self.causal,
+            BIAS=bias and bias.kind,
+            COPY_ENGINE=self._copy_engine,
+            num_stages=self._stages,
+            enable_fp_fusion=False,
+        )
+        grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
+        _merge_kernel[grid](
+            *shared, heads.query, heads.dim, self._dims, 4, num_warps=1, enable_fp_fusion=False
+        )
+        return result

@@ -1,0 +1,19 @@
+"""What the kernels' shapes depend on. Nothing is tuned at run time."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Chip:
+    processors: int
+    shared_memory: int  # bytes that one program can have
+    copy_engine: bool  # Hopper's tensor memory accelerator; Ampere loads through pointers
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Chip":
+        found = torch.cuda.get_device_properties(device)
+        return cls(
+            found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9
+        )
