@@ -43,6 +43,8 @@ class Admission(msgspec.Struct, array_like=True):
     tokens: list[int]
     prompt_len: int
     sampling: Sampling
+    source: list[int] = []  # an encoder's input, and the blocks for its keys
+    source_blocks: list[int] = []
 
 
 class Start(msgspec.Struct, tag=True):
@@ -88,6 +90,7 @@ class Ready(msgspec.Struct, tag=True):
     num_blocks: int
     weight_bytes: int
     cache_bytes: int
+    reuses_prefixes: bool
     decoder_start: int | None = None  # an encoder-decoder's first token; None for other models
 
 

@@ -14,8 +14,9 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor  # where each token's key and value go: block * block size + offset, or -1
-    attention: Attention
     cache: list[Tensor]
+    attention: Attention
+    cross_attention: Attention | None = None
 
 
 @dataclass(frozen=True)

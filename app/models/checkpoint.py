@@ -27,14 +27,12 @@ class Checkpoint:
             for name, shape in self._shapes_in(file).items():
                 self._file_of[name] = file
                 self.values += math.prod(shape) if len(shape) <= 2 else 0  # not stored masks
-        self.unread = set(self._file_of)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        self.names = frozenset(self._file_of)
+        self.unread = set(self.names)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A view of the file. Copy the part that is needed, then drop it."""
-        if name not in self:
+        if name not in self.names:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
         file = self._file_of[name]
         if file.suffix == ".safetensors":

@@ -109,7 +109,7 @@ class Decoder:
             self.embedding_norm = _norm(spec, weights, name)
         if spec.alibi:
             slopes = alibi_slopes(spec.heads)[share.query.start : share.query.stop].to(device)
-            bias = ScoreBias("alibi" if spec.alibi == "exact" else "falcon", slopes)
+            bias = ScoreBias(spec.alibi, slopes)
         shared = _Shared(spec, share, spec.rope.table(max_len, device) if spec.rope else None, bias)
         self.layers = [Layer(shared, weights, index) for index in weights.each_layer(spec.layers)]
         self.final_norm = _norm(spec, weights, names.final_norm)

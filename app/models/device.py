@@ -1,4 +1,4 @@
-"""Chooses a rank's device, number format, ops and collectives."""
+"""Chooses a rank's device, number format, ops, collectives and step limits."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from ..config import EngineSettings
 from ..errors import StartupError
 from ..sharding.group import DistributedGroup, Group
 from .model_config import ModelConfig
-from .ops.base import Ops
+from .ops.base import Limits, Ops
 from .ops.reference import ReferenceOps
 
 log = logging.getLogger(__name__)
@@ -51,21 +51,43 @@ def choose_dtype(
     if name == "auto" and device.type == "cpu":
         name = "float32"
     elif name == "auto":
-        stored = config.text("dtype", "torch_dtype", default="")
-        name = "float16" if stored == "float16" or not _has_tuned_kernels(device) else "bfloat16"
+        half = config.text("dtype", "torch_dtype", default="") == "float16"
+        half |= not _has_tuned_kernels(device)
+        name = "float16" if half and config.text("model_type") != "t5" else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
-def choose_ops(device: torch.device, dtype: torch.dtype) -> Ops:
-    if device.type == "cpu":
-        return ReferenceOps(device, dtype)
-    if dtype == torch.float32 or not _has_tuned_kernels(device):
-        log.warning("The tuned kernels need a 16-bit dtype and Ampere or later; this will be slow.")
-        return ReferenceOps(device, dtype)
-    from .ops.cuda import CudaOps  # Triton is absent from CPU builds of torch
+def choose_ops(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Ops:
+    """The GPU back ends are imported late, since CPU builds of torch come without Triton."""
+    tuned = device.type == "cuda" and dtype != torch.float32 and _has_tuned_kernels(device)
+    if settings.attention == "flash-attn":
+        if not tuned:
+            raise StartupError(
+                "--attention flash-attn needs a GPU (Ampere or later) and a 16-bit --dtype."
+            )
+        from .ops.cuda.flash import FlashOps
 
-    return CudaOps(device, dtype)
+        return FlashOps(device, dtype)
+    if tuned:
+        from .ops.cuda import CudaOps
+
+        return CudaOps(device, dtype)
+    if device.type == "cuda":
+        log.warning("The tuned kernels need a 16-bit dtype and Ampere or later; this will be slow.")
+    return ReferenceOps(device, dtype)
+
+
+def choose_limits(
+    settings: EngineSettings, device: torch.device, max_positions: int, extrapolates: bool
+) -> Limits:
+    context = settings.max_model_len or max_positions
+    if context > max_positions and not extrapolates:
+        raise StartupError(
+            f"--max-model-len is {context}, but the model reaches only {max_positions} tokens."
+        )
+    tokens = settings.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
+    return Limits(min(tokens, settings.max_num_seqs * context), settings.max_num_seqs, context)
 
 
 def _has_tuned_kernels(device: torch.device) -> bool:

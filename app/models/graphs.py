@@ -62,7 +62,7 @@ class Pass:
         graph.replay()
         return output
 
-    def capture(self, width: int, report: Callable[[Progress], None]) -> None:
+    def capture(self, width: int, report: Callable[[Progress], None], task: str) -> None:
         """Largest first, so that the smaller graphs fit in the memory of the first."""
         sizes, pool = self._buckets.sizes, torch.cuda.graph_pool_handle()
         output = torch.empty(sizes[-1], width, dtype=self._ops.dtype, device=self._ops.device)
@@ -72,7 +72,7 @@ class Pass:
             output[:size] = self._run(size)
             graph.capture_end()
             self._graphs[size] = graph, output[:size]
-            report(Progress("Capturing CUDA graphs", len(self._graphs), len(sizes)))
+            report(Progress(task, len(self._graphs), len(sizes)))
 
     def _run(self, size: int) -> Tensor:
         cells, positions, slots = self._inputs[: 3 * _aligned(size)].view(3, -1)[:, :size]

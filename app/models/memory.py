@@ -36,10 +36,10 @@ class MemoryGauge:
             "a 16-bit --dtype, or a smaller model."
         )
 
-    def cache_blocks(self, runner: Runner, tokenizer_size: int) -> int:
-        block_size, block_bytes = runner.layout.block_size, runner.layout.block_bytes
+    def cache_blocks(self, runner: Runner) -> int:
+        block_size, block_bytes = runner.ops.block_size, runner.block_bytes
         if self._device.type == "cuda":
-            room = self._gpu_room(runner, tokenizer_size) // block_bytes
+            room = self._gpu_room(runner) // block_bytes
             default = room
         else:
             room = self._free() // self._sharers // block_bytes
@@ -63,13 +63,13 @@ class MemoryGauge:
             return torch.cuda.mem_get_info()[0]
         return int(psutil.virtual_memory().available)
 
-    def _gpu_room(self, runner: Runner, tokenizer_size: int) -> int:
+    def _gpu_room(self, runner: Runner) -> int:
         torch.cuda.empty_cache()
         resting = torch.cuda.memory_reserved()
         step = runner.forward(_worst_plan(runner))
         forward = torch.cuda.memory_reserved() - resting
         torch.cuda.empty_cache()  # graphs keep the forward pass's memory to themselves
-        masks = dict.fromkeys(step.plan.sampled, b"\xff" * (tokenizer_size // 8 + 1))
+        masks = dict.fromkeys(step.plan.sampled, b"\xff" * (runner.tokenizer_size // 8 + 1))
         runner.sample(step, masks)()
         sampling = torch.cuda.memory_reserved() - resting
         history = 32 * runner.limits.sequences * runner.limits.context  # penalties at full length
@@ -98,7 +98,7 @@ def _worst_plan(runner: Runner) -> StepPlan:
     for row in range(count):
         rest = len(share(limits.tokens - longest, count - 1, row - 1)) if row else longest
         length = min(rest, limits.context)
-        plan.admissions.append(Admission(row, [0] * length, length, sampling))
+        plan.admissions.append(Admission(row, [0] * length, length, sampling, [0] * length))
         plan.rows.append(row)
         plan.starts.append(0)
         plan.counts.append(length)

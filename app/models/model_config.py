@@ -1,5 +1,6 @@
 """Typed access to config.json, with errors that name the key."""
 
+from collections.abc import Collection
 from typing import Any, NoReturn, TypeVar
 
 from ..errors import StartupError
@@ -10,8 +11,12 @@ T = TypeVar("T", int, float, bool, str)
 class ModelConfig:
     """Each getter takes a key's spellings, newest first. `null` counts as absent."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
+    def __init__(self, values: dict[str, Any], tensor_names: Collection[str] = ()) -> None:
+        self.values, self.tensor_names = values, tensor_names
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "ModelConfig":
+        """For keys that are missing altogether; an explicit `null` stays."""
+        return ModelConfig(defaults | self.values, self.tensor_names)
 
     def size(self, *keys: str, default: int | None = None) -> int:
         value = self._get(int, keys, default)

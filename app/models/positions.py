@@ -1,4 +1,4 @@
-"""Position encodings: rotary tables and ALiBi slopes."""
+"""Position encodings: rotary tables, ALiBi slopes and T5's distance buckets."""
 
 import math
 from dataclasses import dataclass
@@ -22,15 +22,16 @@ class Rope:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
 
 
-def read_rope(config: ModelConfig, head_dim: int, rotated_share: float = 1.0) -> Rope:
+def read_rope(config: ModelConfig, head_dim: int, rotated_share: float | None = None) -> Rope:
+    """`rotated_share` is the default of a family that can rotate just part of each head."""
     nested = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
     if not isinstance(nested, dict):
         config.refuse("rope_scaling", nested)
     rope = ModelConfig(config.values | nested)
-    share = rope.number("partial_rotary_factor", "rotary_pct", default=rotated_share)
+    share = rope.number("partial_rotary_factor", "rotary_pct", default=rotated_share or 1.0)
     dims = int(head_dim * share)
-    if dims % 2 or not 0 < dims <= head_dim:
-        config.refuse("the rotary size", dims)
+    if dims % 2 or not 0 < dims <= head_dim or (share != 1 and not rotated_share):
+        config.refuse("partial_rotary_factor", share)
     theta = rope.number("rope_theta", "rotary_emb_base", default=10000.0)
     frequencies = 1.0 / theta ** (torch.arange(0, dims, 2).float() / dims)
     match kind := ModelConfig(nested).text("rope_type", "type", default="default"):
@@ -90,3 +91,13 @@ def alibi_slopes(heads: int) -> Tensor:
     base = torch.tensor(2 ** (-8 / power)) ** torch.arange(1, power + 1)
     extra = torch.tensor(2 ** (-4 / power)) ** torch.arange(1, 2 * (heads - power) + 1, 2)
     return torch.cat([base, extra])
+
+
+def distance_buckets(count: int, reach: int, both_ways: bool) -> Tensor:
+    """T5's bucket for each key offset from -reach to reach: exact nearby, then logarithmic."""
+    offsets = torch.arange(-reach, reach + 1)
+    count //= 1 + both_ways
+    distances, exact = offsets.abs() if both_ways else (-offsets).clamp(min=0), count // 2
+    growth = (distances.clamp(min=1).float() / exact).log() / math.log(reach / exact)
+    far = (exact + (growth * (count - exact)).long()).clamp(max=count - 1)
+    return torch.where(distances < exact, distances, far) + (offsets > 0) * count * both_ways

@@ -5,37 +5,51 @@ from itertools import chain
 import numpy as np
 import torch
 
-from ..protocol import Admission, Sampling, StepPlan
+from ..protocol import Sampling, StepPlan
+from .batch import Packing, pack
 from .ops.base import DRAW, Limits, Ops
 from .ops.tiles import unroll
 
 
-class Rows:
+class TokenRows:
     def __init__(self, ops: Ops, limits: Limits) -> None:
         self._ops = ops
         count = limits.sequences
         # On the device, so that a sampled token feeds the next step without a trip to the host.
         self.tokens = torch.zeros(count, limits.context + 1, dtype=torch.int32, device=ops.device)
         self.block_tables = np.zeros((count, -(-limits.context // ops.block_size)), np.int32)
-        self.draws = np.zeros(count, DRAW)
-        self.prompt_lens = np.zeros(count, np.int32)
-        self.sampling = [Sampling()] * count
+
+    def set_blocks(self, row: int, first: int, blocks: list[int]) -> None:
+        self.block_tables[row, first : first + len(blocks)] = blocks
+
+    def set_tokens(self, rows: list[int], tokens: list[list[int]]) -> None:
+        owners, positions = unroll(np.array(list(map(len, tokens)), np.int32))
+        cells = np.array(rows, np.int32)[owners] * self.tokens.shape[1] + positions
+        values = np.fromiter(chain.from_iterable(tokens), np.int32)
+        device_cells, device_values = self._ops.upload(np.stack([cells, values]))
+        self.tokens.view(-1)[device_cells] = device_values
+
+    def pack(self, rows: list[int], starts: list[int], counts: list[int]) -> Packing:
+        chunks = np.array([rows, starts, counts], np.int32)
+        return pack(chunks[0], chunks[1], chunks[2], self.block_tables, self._ops.block_size)
+
+
+class Rows(TokenRows):
+    """With each sequence's sampling settings."""
+
+    def __init__(self, ops: Ops, limits: Limits) -> None:
+        super().__init__(ops, limits)
+        self.draws = np.zeros(limits.sequences, DRAW)
+        self.prompt_lens = np.zeros(limits.sequences, np.int32)
+        self.sampling = [Sampling()] * limits.sequences
 
     def update(self, plan: StepPlan) -> None:
         for row, first, blocks in plan.new_blocks:
-            self.block_tables[row, first : first + len(blocks)] = blocks
-        if plan.admissions:
-            self._admit(plan.admissions)
-
-    def _admit(self, admissions: list[Admission]) -> None:
-        for admission in admissions:
+            self.set_blocks(row, first, blocks)
+        for admission in plan.admissions:
             row, s = admission.row, admission.sampling
             key = np.array([s.noise_key], np.uint64).view(np.int32)
             self.draws[row] = *key, 0, s.top_k, s.temperature, s.top_p, s.min_p, s.typical_p
             self.prompt_lens[row], self.sampling[row] = admission.prompt_len, s
-        rows = np.array([admission.row for admission in admissions], np.int32)
-        owners, positions = unroll(np.array([len(a.tokens) for a in admissions], np.int32))
-        tokens = np.fromiter(chain.from_iterable(a.tokens for a in admissions), np.int32)
-        cells = rows[owners] * self.tokens.shape[1] + positions
-        device_cells, device_tokens = self._ops.upload(np.stack([cells, tokens]))
-        self.tokens.view(-1)[device_cells] = device_tokens
+        if plan.admissions:
+            self.set_tokens([a.row for a in plan.admissions], [a.tokens for a in plan.admissions])

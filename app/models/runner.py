@@ -1,5 +1,6 @@
 """Runs the front process's plans on a model. Nothing here waits for the device."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,11 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kv_cache.storage import CacheLayout
 from ..protocol import Progress, StepPlan, StepResult
-from .batch import Batch, pack
-from .decoder import Decoder
-from .graphs import Buckets, Pass
+from .graphs import Buckets
 from .ops.base import Ints, Limits, Ops
 from .rows import Rows
 from .sampler import SCORING_ROWS, Sampler
@@ -23,54 +21,48 @@ class Forward:
 
     plan: StepPlan
     hidden: Tensor
-    rows: Ints
-    lengths: Ints  # tokens of each sequence so far
-    cu_seqlens: Ints
+    bounds: Ints  # chunk i's rows of `hidden`; if it is not scored, only the last need be there
 
 
-class Runner:
-    def __init__(self, model: Decoder, ops: Ops, limits: Limits, tokenizer_size: int) -> None:
-        self.ops, self.limits = ops, limits
-        self.layout = CacheLayout(
-            model.cached_layers, model.heads.kv, ops.block_size, model.heads.dim, ops.dtype
-        )
-        self.cache = self.layout.allocate(1, ops.device)
-        self._model = model
-        self._table = Rows(ops, limits)
-        self._attention = ops.attention(model.heads, limits)
-        steps = Buckets(limits.tokens, ops.uses_graphs)
-        draws = Buckets(max(limits.sequences, SCORING_ROWS), ops.uses_graphs)
-        ops.prepare(sorted({*steps.sizes, *draws.sizes}))
-        self._pass = Pass(self._run_model, ops, steps, self._table.tokens, limits.tokens)
-        self._sampler = Sampler(model.logits, ops, self._table, draws, tokenizer_size)
+class Runner(ABC):
+    """The half of a step that all kinds of model share: from hidden states to a result."""
 
-    def capture_graphs(self, report: Callable[[Progress], None]) -> None:
-        self._pass.capture(self._model.width, report)
+    block_bytes: int
+    reuses_prefixes = True
+    decoder_start: int | None = None
 
-    def forward(self, plan: StepPlan) -> Forward:
-        self._table.update(plan)
-        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
-        packing = pack(rows, starts, counts, self._table.block_tables, self.ops.block_size)
-        self._attention.plan(packing.spans)
-        return Forward(plan, self._pass(packing), rows, starts + counts, packing.spans.cu_seqlens)
+    def __init__(
+        self, ops: Ops, limits: Limits, head: Callable[[Tensor], Tensor], tokenizer_size: int
+    ) -> None:
+        self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
+        self.table = Rows(ops, limits)
+        self.draw_sizes = Buckets(max(limits.sequences, SCORING_ROWS), ops.pads_rows)
+        self._sampler = Sampler(head, ops, self.table, self.draw_sizes, tokenizer_size)
+
+    @abstractmethod
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Until this is called there is one block, which is enough for a trial step."""
+
+    @abstractmethod
+    def capture_graphs(self, report: Callable[[Progress], None]) -> None: ...
+
+    @abstractmethod
+    def forward(self, plan: StepPlan) -> Forward: ...
 
     def sample(self, step: Forward, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Launch the step's draws. Returns a function that waits for the result."""
         plan, hidden, sampler = step.plan, step.hidden, self._sampler
-        scores = []
+        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
+        lengths, scores = starts + counts, []
         for chunk in plan.scored:
             row, start = plan.rows[chunk], plan.starts[chunk]
-            end = min(step.lengths[chunk] + 1, self._table.prompt_lens[row])
-            scores.append(sampler.score(hidden, int(step.cu_seqlens[chunk]), row, start + 1, end))
+            end = min(lengths[chunk] + 1, self.table.prompt_lens[row])
+            scores.append(sampler.score(hidden, int(step.bounds[chunk]), row, start + 1, end))
         tokens, reported, logprobs = None, list[int](), None
         if plan.sampled:
             chunks = np.array(plan.sampled)
             tokens, reported, logprobs = sampler.sample(
-                hidden,
-                step.cu_seqlens[chunks + 1] - 1,
-                step.rows[chunks],
-                step.lengths[chunks],
-                masks,
+                hidden, step.bounds[chunks + 1] - 1, rows[chunks], lengths[chunks], masks
             )
         done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
 
@@ -84,6 +76,3 @@ class Runner:
             )
 
         return result
-
-    def _run_model(self, token_ids: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        return self._model(Batch(token_ids, positions, slots, self._attention, self.cache))

@@ -1,4 +1,4 @@
-"""What the decoder needs to know about a model. A family file fills this in from config.json."""
+"""What the model code needs to know. A family file fills this in from config.json."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,6 +22,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 def read_activation(config: ModelConfig, key: str, default: str) -> Activation:
     name = config.text(key, default=default)
     return _ACTIVATIONS.get(name) or config.refuse(key, name)
+
+
+def read_windows(config: ModelConfig, layers: int, first: int = 0) -> tuple[int, ...]:
+    """Without `layer_types`, the layers from `first` on slide."""
+    window = config.size("sliding_window") if config.has("sliding_window") else 0
+    windows = {"full_attention": 0, "sliding_attention": window}
+    types = config.values.get("layer_types")
+    if not types:
+        return tuple(window if index >= first else 0 for index in range(layers))
+    if len(types) != layers or not set(types) <= windows.keys():
+        config.refuse("layer_types", types)
+    return tuple(windows[kind] for kind in types)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +79,7 @@ class ModelSpec:
     parallel_residual: bool = False  # attention and the MLP read the same input
 
     rope: Rope | None = None
-    alibi: Literal["exact", "falcon"] | None = None
+    alibi: Literal["alibi", "falcon"] | None = None
     windows: tuple[int, ...] = ()  # keys in view for each layer; 0, or no entry, for all
     attention_scales: tuple[float, ...] = ()  # for each layer; no entry for 1 / sqrt(head_dim)
 
@@ -81,3 +93,35 @@ class ModelSpec:
                 f"config.json has {self.heads} attention heads, "
                 f"which is no multiple of its {self.kv_heads} key/value heads."
             )
+
+    @property
+    def prefix(self) -> str:
+        return self.names.prefix
+
+    @property
+    def extrapolates(self) -> bool:
+        """Whether the model can be asked to go beyond `max_positions`."""
+        return self.alibi is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class T5Spec:
+    vocab_size: int
+    max_positions: int
+    width: int
+    mlp_width: int
+    encoder_layers: int
+    decoder_layers: int
+    heads: int
+    head_dim: int
+    norm_eps: float
+    activation: Activation
+    gated: bool
+    tied_head: bool
+    scales_output: bool
+    distance_buckets: int
+    max_distance: int
+    decoder_start: int
+
+    prefix = ""
+    extrapolates = True

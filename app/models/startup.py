@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,12 +13,14 @@ from ..model_files import read_json
 from ..protocol import Progress, Ready, Start
 from .checkpoint import Checkpoint
 from .decoder import Decoder
-from .device import choose_dtype, choose_ops, join_group, open_device
-from .families import read_spec
+from .device import choose_dtype, choose_limits, choose_ops, join_group, open_device
+from .families import FAMILIES
 from .memory import MemoryGauge
 from .model_config import ModelConfig
-from .ops.base import Limits
+from .native import DecoderRunner, EncoderDecoderRunner
 from .runner import Runner
+from .spec import ModelSpec, T5Spec
+from .t5 import T5
 from .weights import Weights
 
 log = logging.getLogger(__name__)
@@ -25,63 +28,80 @@ log = logging.getLogger(__name__)
 
 def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
     settings, folder = start.settings, Path(start.folder)
-    config = ModelConfig(read_json(folder / "config.json"))
-    spec = read_spec(config)
-    device = open_device(settings, start.rank)
-    ops = choose_ops(device, choose_dtype(settings, config, device))
-    group = join_group(settings, start.rank, start.rendezvous, device)
-    limits = _limits(settings, spec.max_positions, device)
-    tokenizer_size = min(start.tokenizer_size, spec.vocab_size)
-
     checkpoint = Checkpoint(folder)
+    config = ModelConfig(read_json(folder / "config.json"), checkpoint.names)
+    config.forbid("quantization_config", "pruned_heads")
+    family = FAMILIES.get(config.text("model_type"))
+    spec = family(config) if family else None
+    device = open_device(settings, start.rank)
+    ops = choose_ops(settings, device, choose_dtype(settings, config, device))
+    group = join_group(settings, start.rank, start.rendezvous, device)
+
     gauge = MemoryGauge(settings, device)
     gauge.check_weights_fit(checkpoint.values * ops.dtype.itemsize // group.size)
-    weights = Weights(checkpoint, ops, group, report, spec.names.prefix)
     try:
-        runner = Runner(Decoder(spec, weights, limits.context), ops, limits, tokenizer_size)
-        num_blocks = group.minimum(gauge.cache_blocks(runner, tokenizer_size))
+        if spec:
+            weights = Weights(checkpoint, ops, group, report, spec.prefix)
+            runner, weight_bytes = _native_runner(start, spec, weights), weights.bytes
+        else:
+            from .fallback import load_fallback  # importing transformers takes seconds
+
+            runner, weight_bytes = load_fallback(start, config, ops)
+        num_blocks = group.minimum(gauge.cache_blocks(runner))
     except torch.OutOfMemoryError:
         raise gauge.too_large("It ran out while loading") from None
-    if start.rank == 0:
+    if spec and start.rank == 0:
         _warn_of_unread(checkpoint)
-    max_len = _fit_context(settings, limits.context, num_blocks * ops.block_size)
-    runner.cache = runner.layout.allocate(num_blocks, device)
+
+    tables = 1 if runner.decoder_start is None else 2  # a source has a block table of its own
+    max_len = _fit_context(settings, runner.limits.context, num_blocks // tables * ops.block_size)
+    runner.allocate_cache(num_blocks)
     if ops.uses_graphs and group.capturable:
         runner.capture_graphs(report)
     return runner, Ready(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype=str(ops.dtype).removeprefix("torch."),
-        vocab_size=tokenizer_size,
+        vocab_size=runner.tokenizer_size,
         max_model_len=max_len,
-        token_budget=limits.tokens,
+        token_budget=runner.limits.tokens,
         block_size=ops.block_size,
         num_blocks=num_blocks,
-        weight_bytes=weights.bytes,
-        cache_bytes=num_blocks * runner.layout.block_bytes,
+        weight_bytes=weight_bytes,
+        cache_bytes=num_blocks * runner.block_bytes,
+        reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
+        decoder_start=runner.decoder_start,
     )
 
 
-def _limits(settings: EngineSettings, max_positions: int, device: torch.device) -> Limits:
-    context = settings.max_model_len or max_positions
-    if context > max_positions:
-        raise StartupError(
-            f"--max-model-len is {context}, but the model reaches only {max_positions} tokens."
-        )
-    tokens = settings.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
-    return Limits(min(tokens, settings.max_num_seqs * context), settings.max_num_seqs, context)
+def _native_runner(start: Start, spec: ModelSpec | T5Spec, weights: Weights) -> Runner:
+    ops, tokenizer_size = weights.ops, min(start.tokenizer_size, spec.vocab_size)
+    limits = choose_limits(start.settings, ops.device, spec.max_positions, spec.extrapolates)
+    if isinstance(spec, ModelSpec):
+        return DecoderRunner(Decoder(spec, weights, limits.context), ops, limits, tokenizer_size)
+    if ops.dtype == torch.float16:
+        raise StartupError("T5 overflows in float16; use --dtype bfloat16 or float32.")
+    limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
+    return EncoderDecoderRunner(T5(spec, weights), ops, limits, tokenizer_size)
 
 
 def _fit_context(settings: EngineSettings, context: int, cache_tokens: int) -> int:
-    if settings.max_model_len and context > cache_tokens:
+    if cache_tokens < (settings.max_model_len or 1):
         raise StartupError(
-            f"--max-model-len is {context}, but the cache holds only {cache_tokens} tokens; "
-            "lower it, or raise --kv-cache-tokens or --gpu-memory-utilization."
+            f"The cache has room for a request of only {cache_tokens} tokens; lower "
+            "--max-model-len, or raise --kv-cache-tokens or --gpu-memory-utilization."
         )
     return min(context, cache_tokens)
 
 
 def _warn_of_unread(checkpoint: Checkpoint) -> None:
-    buffers = ("attn.bias", "attention.bias", "masked_bias", "inv_freq")  # of old checkpoints
-    unread = sorted(name for name in checkpoint.unread if not name.endswith(buffers))
+    leftovers = (  # that old checkpoints carry, and nothing reads
+        "attn.bias",
+        "attention.bias",
+        "masked_bias",
+        "inv_freq",
+        "coder.embed_tokens.weight",
+        "EncDecAttention.relative_attention_bias.weight",
+    )
+    unread = sorted(name for name in checkpoint.unread if not name.endswith(leftovers))
     if unread:
         log.warning("config.json has no use for %d tensors, such as %s.", len(unread), unread[0])

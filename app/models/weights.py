@@ -32,6 +32,9 @@ class Weights:
             yield index
             self._report(Progress(task, index + 1, count))
 
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
+
     def whole(self, name: str, *shape: int) -> Tensor:
         return self._join([self._stored(name, *shape)])
 
@@ -57,7 +60,7 @@ class Weights:
         rows = vocabulary_share(size, self.group.size, self.group.rank)
         names = [f"{embedding}.weight", f"{head}.weight"]
         if tied:
-            names = [name for name in names if self._find(name)] or names
+            names = list(filter(self.has, names)) or names
         shards = [self._stored(name, size, width)[rows.start : rows.stop] for name in names]
         if tied and len(shards) == 2 and torch.equal(shards[0], shards[1]):
             del shards[1]
@@ -71,7 +74,7 @@ class Weights:
         return self._stored(name, projection.outputs, projection.inputs)
 
     def _find(self, name: str) -> str | None:
-        return next(filter(self._checkpoint.__contains__, (self._prefix + name, name)), None)
+        return next((n for n in (self._prefix + name, name) if n in self._checkpoint.names), None)
 
     def _stored(self, name: str, *shape: int) -> Tensor:
         return self._checkpoint.tensor(self._find(name) or name, *shape)

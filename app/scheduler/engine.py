@@ -43,7 +43,7 @@ class _Client:
 
 class Engine:
     def __init__(self, ranks: Ranks, ready: Ready, settings: EngineSettings) -> None:
-        cache = CacheManager(ready.num_blocks, ready.block_size, settings.enable_prefix_caching)
+        cache = CacheManager(ready.num_blocks, ready.block_size, ready.reuses_prefixes)
         self.scheduler = Scheduler(cache, settings.max_num_seqs, ready.token_budget)
         self.stats = Stats()
         self.failure: EngineError | None = None
@@ -143,7 +143,7 @@ class Engine:
                 stats.end_to_end.observe(now - client.arrived)
 
     def _count_admission(self, seq: Sequence) -> None:
-        self.stats.prompt_tokens += seq.prompt_len
+        self.stats.prompt_tokens += len(seq.source) or seq.prompt_len
         if self.scheduler.cache.reuse_prefixes:
             self.stats.prefix_queries += seq.prompt_len
             self.stats.prefix_hits += seq.cached_tokens or 0

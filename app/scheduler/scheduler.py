@@ -63,9 +63,11 @@ class Scheduler:
             if not budget or not self._make_room(step, seq, known):
                 break
             budget -= self._add_chunk(step, seq, known, budget)
+        encoder_budget = self.token_budget
         while budget and self.waiting and self.preemptions == preemptions:
             seq = next(iter(self.waiting))
-            if not self._admit(step, seq):
+            encoder_budget -= len(seq.source)  # a source is encoded whole, in a pass of its own
+            if encoder_budget < 0 or not self._admit(step, seq):
                 break
             budget -= self._add_chunk(step, seq, len(seq.tokens), budget)
         return step if step.sequences else None
@@ -88,10 +90,15 @@ class Scheduler:
 
     def _admit(self, step: Step, seq: Sequence) -> bool:
         # A preempted sequence first waits for its token in flight, which the new row must hold.
-        if seq.pending or not self.free_rows:
+        if (
+            seq.pending
+            or not self.free_rows
+            or not self.cache.grow(seq.source_table, len(seq.source))
+        ):
             return False
         cached = self.cache.admit(seq.table, seq.tokens, seq.reusable)
         if cached is None:
+            self.cache.release(seq.source_table)
             return False
         del self.waiting[seq]
         self.running.append(seq)
@@ -99,7 +106,9 @@ class Scheduler:
         if seq.cached_tokens is None:
             seq.cached_tokens = cached
             step.first_admitted.append(seq)
-        step.plan.admissions.append(Admission(seq.row, seq.tokens[:], seq.prompt_len, seq.sampling))
+        source = seq.source, seq.source_table.blocks
+        admission = Admission(seq.row, seq.tokens[:], seq.prompt_len, seq.sampling, *source)
+        step.plan.admissions.append(admission)
         step.plan.new_blocks.append((seq.row, 0, seq.table.blocks[:]))
         return True
 
@@ -124,6 +133,7 @@ class Scheduler:
     def _evict(self, seq: Sequence) -> None:
         self.cache.publish(seq.table, seq.tokens, seq.computed)
         self.cache.release(seq.table)
+        self.cache.release(seq.source_table)
         self.running.remove(seq)
         self.free_rows.append(seq.row)
         seq.row, seq.computed = NO_ROW, 0

@@ -17,6 +17,7 @@ class Sequence:
     prompt_logprobs: list[Logprobs] | None = None  # from the second token on; None if unwanted
     constrained: bool = False  # each token needs a mask
     source: list[int] = field(default_factory=list)  # an encoder's input; `tokens` is the decoder's
+    source_table: BlockTable = field(default_factory=BlockTable)
 
     prompt_len: int = field(init=False)
     final_len: int = field(init=False)

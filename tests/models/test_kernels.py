@@ -43,15 +43,14 @@ def assert_close(got, wanted, dtype):
     assert errors.max() < 1.5 * torch.finfo(dtype).eps
 
 
+LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+OTHER_SHAPES = [(3072, 2048), (2048, 8192), (4672, 4544), (4544, 18176), (576, 1536)]
+
+
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(
     "shape",
-    [(72, 100), (96, 512)]
-    + [
-        pytest.param(shape, marks=gpu)
-        for shape in [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
-        + [(3072, 2048), (2048, 8192), (4672, 4544), (4544, 18176), (576, 1536)]
-    ],
+    [(72, 100), (96, 512), *(pytest.param(s, marks=gpu) for s in LLAMA_8B + OTHER_SHAPES)],
     ids=str,
 )
 def test_products_are_right_and_ignore_the_batch(both, dtype, shape, biased):

@@ -107,6 +107,7 @@ class Attention(ABC):
 
 class Ops(ABC):
     block_size: int
+    pads_rows: bool  # products see only the heights given to `prepare`
     uses_graphs: bool
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

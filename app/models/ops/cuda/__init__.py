@@ -20,7 +20,7 @@ from .linear import Products
 
 class CudaOps(Ops):
     block_size = PAGE
-    uses_graphs = True
+    pads_rows = uses_graphs = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)

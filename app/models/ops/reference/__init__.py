@@ -20,7 +20,7 @@ from .linear import TiledLinear
 
 class ReferenceOps(Ops):
     block_size = 16
-    uses_graphs = False
+    pads_rows = uses_graphs = False
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return TiledLinear(weight, bias)

@@ -1,0 +1,76 @@
+"""Serves any other causal model through transformers' own code."""
+
+import logging
+from typing import Any
+
+import transformers
+
+from ...errors import StartupError
+from ...protocol import Start
+from ..device import choose_limits
+from ..model_config import ModelConfig
+from ..ops.base import Ops
+from ..runner import Runner
+from .packed import try_packed
+from .sequential import SequentialRunner
+
+log = logging.getLogger(__name__)
+
+_LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
+
+
+def load_fallback(start: Start, config: ModelConfig, ops: Ops) -> tuple[Runner, int]:
+    """Returns the runner, and the size of its weights in bytes."""
+    settings, model_type = start.settings, config.text("model_type")
+    if settings.tensor_parallel_size > 1:
+        raise StartupError(
+            f"{model_type!r} models run through transformers, on one rank; "
+            "drop --tensor-parallel-size."
+        )
+    model = _load(start, config, ops)
+    text = model.config.get_text_config()
+    length = next((n for key in _LENGTH_KEYS if (n := getattr(text, key, None) or 0) > 0), None)
+    limits = choose_limits(settings, ops.device, length or 2048, extrapolates=length is None)
+    tokenizer_size = min(start.tokenizer_size, text.vocab_size)
+
+    lacks = "repeatable output, CUDA graphs and tensor parallelism"
+    runner: Runner | None = try_packed(model, ops, limits, tokenizer_size)
+    if not runner:
+        runner = SequentialRunner(model, ops, limits, tokenizer_size)
+        lacks = f"batching, prefix reuse, {lacks}"
+    log.warning("This %s model runs through transformers, so without %s.", model_type, lacks)
+    return runner, model.get_memory_footprint()
+
+
+def _load(start: Start, config: ModelConfig, ops: Ops) -> Any:
+    model_type, trusted = config.text("model_type"), start.settings.trust_remote_code
+    if not (trusted and config.has("auto_map")):
+        if model_type not in transformers.CONFIG_MAPPING:
+            cure = (
+                "read the code that the checkpoint ships, then pass --trust-remote-code"
+                if config.has("auto_map")
+                else "a newer transformers may"
+            )
+            raise StartupError(f"Neither Tailrace nor transformers knows {model_type!r}: {cure}.")
+        causal = transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not causal or config.flag("is_encoder_decoder"):
+            raise StartupError(f"{model_type!r} is neither a causal language model nor T5.")
+    try:
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            start.folder,
+            dtype=ops.dtype,
+            trust_remote_code=trusted,
+            ignore_mismatched_sizes=True,  # to name the tensor below
+            output_loading_info=True,
+        )
+    except Exception as error:
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        raise StartupError(f"transformers cannot load this {model_type} model: {cause}") from None
+    if found["missing_keys"]:
+        raise StartupError(f"The checkpoint lacks the tensor {min(found['missing_keys'])}.")
+    if found["mismatched_keys"]:
+        name, stored, wanted = min(found["mismatched_keys"])
+        raise StartupError(
+            f"The tensor {name} has shape {list(stored)}, but config.json implies {list(wanted)}."
+        )
+    return model.to(ops.device).eval()

@@ -1,0 +1,52 @@
+"""Every family and variant against transformers in float32, on one, two and three ranks."""
+
+import pytest
+
+from tests.support.offline import Offline, RankPool, logprob_errors
+from tests.support.variants import PROMPTS, VARIANTS
+
+
+@pytest.fixture(scope="module")
+def pool():
+    pool = RankPool(3)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def variant(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return VARIANTS[request.param].save(folder), folder
+
+
+def together_and_apart(engine):
+    """The second run has other neighbours and other chunks, and too small a cache for them."""
+    scores = engine.ready.decoder_start is None
+    together = engine.run(PROMPTS, 12, score=scores)
+    engine.reset(budget=50 if scores else None, blocks=43)
+    return together, engine.run(PROMPTS[::-1], 12, score=scores)[::-1]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_logprobs_match_transformers_and_repeat(pool, variant, ranks):
+    model, folder = variant
+    (outputs, again), *others = pool.run(ranks, together_and_apart, folder)
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        assert logprob_errors(model, prompt, output).max() < 1e-3
+    assert again == outputs
+    assert all(other == (outputs, again) for other in others)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_types_repeat_on_the_cpu(tiny_model, tiny_folder, dtype):
+    outputs, again = together_and_apart(Offline(tiny_folder, dtype=dtype))
+    assert again == outputs
+    assert logprob_errors(tiny_model, PROMPTS[0], outputs[0]).mean() < 0.05
+
+
+def test_t5_survives_preemption(tmp_path):
+    VARIANTS["t5"].save(tmp_path)
+    engine, prompts = Offline(tmp_path), [PROMPTS[0][:length] for length in (30, 20, 10)]
+    roomy = engine.run(prompts, 40, temperature=1.0)
+    assert engine.reset(blocks=8).run(prompts, 40, temperature=1.0) == roomy
+    assert engine.scheduler.preemptions > 0

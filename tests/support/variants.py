@@ -1,0 +1,210 @@
+"""A tiny checkpoint for every family, variant and layout that Tailrace runs natively."""
+
+import json
+from dataclasses import dataclass, field
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import tiny
+
+LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+GPT = {"n_embd": 80, "n_head": 5, "n_layer": 2, "n_inner": 104, "n_positions": 1024}
+FALCON = {"hidden_size": 112, "num_attention_heads": 7, "num_hidden_layers": 2}
+GROUPED = FALCON | {"hidden_size": 96, "num_attention_heads": 6, "num_kv_heads": 2}
+GROUPED |= {"new_decoder_architecture": True}
+RW = {"hidden_size": 128, "num_attention_heads": 32, "num_hidden_layers": 2, "alibi": True}
+RW |= {"multi_query": False, "parallel_attn": False, "bias": True}
+NEOX = {"hidden_size": 80, "num_attention_heads": 5, "num_hidden_layers": 2}
+NEOX |= {"intermediate_size": 104}
+T5 = {"d_model": 40, "d_kv": 16, "d_ff": 72, "num_heads": 5, "num_layers": 3, "n_positions": 1024}
+T5 |= {"num_decoder_layers": 2, "decoder_start_token_id": 0, "relative_attention_max_distance": 40}
+
+
+def rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **values}}
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = change(load_file(path))
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
+
+
+def old_rope_keys(folder, _):
+    scaling = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    theta, scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    tiny.edit_json(
+        folder / "config.json", ["rope_parameters"], rope_theta=theta, rope_scaling=scaling
+    )
+
+
+def old_neox_keys(folder, _):
+    tiny.edit_json(folder / "config.json", ["rope_parameters"], rotary_pct=0.5, rotary_emb_base=500)
+
+
+def no_layer_types(folder, _):
+    tiny.edit_json(folder / "config.json", ["layer_types"])
+
+
+def no_prefix(folder, _):
+    edit_tensors(folder, lambda ts: {n.removeprefix("transformer."): t for n, t in ts.items()})
+
+
+def head_only(folder, _):
+    edit_tensors(
+        folder, lambda ts: {n.replace("model.embed_tokens", "lm_head"): t for n, t in ts.items()}
+    )
+
+
+def claims_to_be_tied(folder, _):
+    tiny.edit_json(folder / "config.json", tie_word_embeddings=True)
+
+
+def sharded(folder, model):
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="40KB")
+    save_file({"model.norm.weight": torch.zeros(48)}, folder / "stray.safetensors")
+
+
+def pickled(folder, model):
+    (folder / "model.safetensors").unlink()
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+
+
+def first_santacoder(folder, _):
+    def convert(tensors):
+        for name in [name for name in tensors if ".h." in name and tensors[name].dim() == 2]:
+            tensors[name] = tensors[name].T
+        for name in [name for name in tensors if "c_attn" in name]:
+            parts = tensors.pop(name).split([80, 32], dim=-1)
+            tensors |= {
+                name.replace("c_attn", new): t
+                for new, t in zip(("q_attn", "kv_attn"), parts, strict=True)
+            }
+        return tensors
+
+    edit_tensors(folder, convert)
+    changes = {"model_type": "gpt2", "architectures": ["GPT2LMHeadCustomModel"]}
+    tiny.edit_json(folder / "config.json", ["multi_query"], **changes)
+
+
+def refined_web(model_type):
+    def convert(folder, model):
+        config = model.config
+        renamed = {"n_layer": config.num_hidden_layers, "n_head": config.num_attention_heads}
+        dropped = ["num_hidden_layers", "num_attention_heads", "num_kv_heads"]
+        dropped += ["new_decoder_architecture", "num_ln_in_parallel_attn", "rope_parameters"]
+        if model_type == "RefinedWeb":
+            renamed["n_head_kv"] = config.num_kv_heads
+            dropped.append("multi_query")
+        remote = {"AutoModelForCausalLM": "modelling_RW.RWForCausalLM"}
+        tiny.edit_json(
+            folder / "config.json", dropped, model_type=model_type, auto_map=remote, **renamed
+        )
+
+    return convert
+
+
+def own_t5_head(folder, model):
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) * 0.15)
+    edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": model.lm_head.weight.data})
+
+
+def old_flan(folder, model):
+    own_t5_head(folder, model)
+    tiny.edit_json(folder / "config.json", ["scale_decoder_outputs"], tie_word_embeddings=False)
+
+
+@dataclass
+class Variant:
+    model_type: str
+    config: dict
+    rewrites: list = field(default_factory=list)
+
+    def save(self, folder):
+        """Returns the transformers model that the checkpoint must behave like."""
+        model = tiny.random_model(self.model_type, **self.config)
+        tiny.save(model, folder)
+        for rewrite in self.rewrites:
+            rewrite(folder, model)
+        return model
+
+
+TIED = {"tie_word_embeddings": True}
+LLAMA3 = rope(
+    "llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=64,
+)
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
+SLIDING = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+FLAN = T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+
+VARIANTS = {
+    "llama": Variant("llama", LLAMA, [sharded]),
+    "llama-biases-wide-heads": Variant(
+        "llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 20}
+    ),
+    "llama-tied-pickled": Variant("llama", LLAMA | TIED, [pickled]),
+    "llama-tied-head-only": Variant(
+        "llama", LLAMA | TIED | {"num_key_value_heads": 6}, [head_only]
+    ),
+    "llama-wrongly-tied": Variant("llama", LLAMA, [claims_to_be_tied]),
+    "llama-linear-rope": Variant("llama", LLAMA | rope("linear", factor=3.0), [old_rope_keys]),
+    "llama-llama3-rope": Variant("llama", LLAMA | LLAMA3),
+    "llama-yarn": Variant("llama", LLAMA | YARN | {"head_dim": 32}, [old_rope_keys]),
+    "mistral-window": Variant("mistral", LLAMA | {"sliding_window": 21}),
+    "mistral-no-window": Variant("mistral", LLAMA | {"sliding_window": None}),
+    "qwen2-window": Variant("qwen2", LLAMA | SLIDING, [no_layer_types]),
+    "qwen2-window-unused": Variant(
+        "qwen2",
+        LLAMA | SLIDING | {"use_sliding_window": False},
+        [
+            no_layer_types,
+            lambda folder, _: tiny.edit_json(folder / "config.json", sliding_window=21),
+        ],
+    ),
+    "qwen3": Variant("qwen3", LLAMA | SLIDING | TIED | {"head_dim": 24}),
+    "gpt2": Variant("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt2-no-prefix": Variant("gpt2", GPT, [no_prefix]),
+    "starcoder": Variant(
+        "gpt_bigcode",
+        GPT,
+        [lambda folder, _: tiny.edit_json(folder / "config.json", num_key_value_heads=5)],
+    ),
+    "bigcode-multi-head": Variant("gpt_bigcode", GPT | {"multi_query": False}),
+    "santacoder": Variant(
+        "gpt_bigcode", GPT | {"activation_function": "gelu_fast"}, [first_santacoder]
+    ),
+    "falcon-7b": Variant("falcon", FALCON),
+    "falcon-40b": Variant("falcon", GROUPED),
+    "falcon-11b": Variant(
+        "falcon", GROUPED | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 200}
+    ),
+    "falcon-rw": Variant("falcon", RW),
+    "refinedwebmodel": Variant("falcon", FALCON, [refined_web("RefinedWebModel")]),
+    "refinedweb": Variant("falcon", GROUPED, [refined_web("RefinedWeb")]),
+    "neox": Variant("gpt_neox", NEOX),
+    "neox-sequential": Variant(
+        "gpt_neox",
+        NEOX | {"use_parallel_residual": False} | rope("default", partial_rotary_factor=0.5),
+        [old_neox_keys],
+    ),
+    "bloom": Variant("bloom", {"hidden_size": 96, "n_head": 6, "n_layer": 2}, [no_prefix]),
+    "t5": Variant("t5", T5),
+    "flan-t5": Variant("t5", FLAN, [old_flan]),
+    "flan-t5-saved-as-tied": Variant("t5", FLAN, [own_t5_head, claims_to_be_tied]),
+}
+
+_random = torch.Generator().manual_seed(0)
+PROMPTS = [torch.randint(256, (length,), generator=_random).tolist() for length in (600, 1, 37)]
