@@ -26,7 +26,8 @@ gpu = pytest.mark.gpu
 @pytest.fixture(params=[torch.float16, pytest.param(torch.bfloat16, marks=gpu)], ids=str)
 def dtype(request):
     torch.manual_seed(0)
-    return request.param
+    yield request.param
+    torch.cuda.empty_cache()  # parallel test workers share the card
 
 
 @pytest.fixture
