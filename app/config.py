@@ -1,9 +1,13 @@
 """Settings. Each field is a command-line flag, a TAILRACE_* variable and a Python option."""
 
 import dataclasses
+import os
+import re
 import typing
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import msgspec
 
 from .errors import StartupError
 
@@ -19,6 +23,25 @@ def flag_name(field: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        """From Python's keywords, which are the flags' names and aliases."""
+        fields = {
+            name: field
+            for field in dataclasses.fields(cls)
+            for name in (flag_name(field.name), *field.metadata["aliases"])
+        }
+        values = {}
+        for name, value in options.items():
+            if not (field := fields.get(flag_name(name))):
+                raise StartupError(f"There is no option {name}; see tailrace generate --help.")
+            try:
+                plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+                values[field.name] = msgspec.convert(plain, field.type)
+            except msgspec.ValidationError as error:
+                raise StartupError(f"{name} cannot be {value!r} ({error}).") from None
+        return cls(**values)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, name = getattr(self, field.name), flag_name(field.name)
@@ -35,6 +58,9 @@ class Settings:
 class EngineSettings(Settings):
     revision: str | None = flag(None, "Branch, tag or commit of a hub model.")
     served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL.")
+    chat_template: str | None = flag(
+        None, "A Jinja file, or the template itself. Default: the checkpoint's."
+    )
     trust_remote_code: bool = flag(False, "Let a checkpoint run the Python code that it ships.")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
@@ -72,3 +98,24 @@ class EngineSettings(Settings):
 class ServerSettings(Settings):
     host: str = flag("127.0.0.1", "Address to listen on.")
     port: int = flag(8000, "Port to listen on.", minimum=0)
+    api_key: str | None = flag(None, "The bearer key that clients must send.")
+    cors_origin: list[str] | None = flag(
+        None, "An origin whose pages may call the API, or *. May be repeated.", "--allowed-origins"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise StartupError("--api-key must be printable ASCII with no spaces, and not empty.")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+                raise StartupError(
+                    f"--cors-origin must be * or such as https://example.com, not {origin}."
+                )
+
+    @property
+    def origins(self) -> list[str]:
+        """A value may hold several, between commas or, as for vLLM, in a JSON list."""
+        listed = " ".join(self.cors_origin or ()).lower()
+        words = re.split(r"""[\s,"']+""", listed)
+        return [word.rstrip("/") for word in words if word.strip("[]")]

@@ -20,6 +20,10 @@ class RequestError(TailraceError, ValueError):
         self.code = code
 
 
+class AuthenticationError(RequestError):
+    status = 401
+
+
 class UnknownModelError(RequestError):
     status = 404
 

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from .cli.bench import bench
+from .cli.generate import generate
 from .cli.serve import serve
 from .errors import TailraceError
 
@@ -16,7 +17,7 @@ cli = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, bench):
+for command in (serve, generate, bench):
     cli.command()(command)
 
 

@@ -11,7 +11,9 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 class ProgressDisplay:
-    def __init__(self) -> None:
+    def __init__(self, quiet_seconds: float = 0) -> None:
+        """Work that ends within `quiet_seconds` shows nothing."""
+        self._quiet_until = time.monotonic() + quiet_seconds
         console = Console(stderr=True)
         self._bars: Progress | None = None
         if console.is_terminal or console.is_jupyter:
@@ -21,17 +23,18 @@ class ProgressDisplay:
         self._last_line = -float("inf")
 
     def __enter__(self) -> Self:
-        if self._bars:
-            self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bars:
+        if self._bars and self._tasks:
             self._bars.stop()
 
     def show(self, task: str, done: int, total: int) -> None:
+        if time.monotonic() < self._quiet_until:
+            return
         if self._bars:
             if task not in self._tasks:
+                self._bars.start()
                 self._tasks[task] = self._bars.add_task(task, total=total)
             self._bars.update(self._tasks[task], completed=done)
         elif done == total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:

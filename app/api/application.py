@@ -1,21 +1,36 @@
 """Assembles the routes into an ASGI application."""
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
+from ..config import ServerSettings
 from ..generation.service import Service
-from . import completions, metrics, status, tokens
+from . import metrics, openai, playground, status, tgi, tokens
+from .auth import RequireKey
 from .body import hoist_definitions
 from .errors import install_error_handlers
 from .lifetime import CancelOnDisconnect
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, settings: ServerSettings) -> ASGIApp:
     # FastAPI's documentation pages load scripts from elsewhere, so only the document is served.
     app = FastAPI(title="Tailrace", docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (completions, tokens, status, metrics):
+    for module in (openai, tgi, tokens, status, metrics, playground):
         app.include_router(module.router)
     install_error_handlers(app)
     app.add_middleware(CancelOnDisconnect)
+    if settings.api_key:
+        app.add_middleware(RequireKey, key=settings.api_key)
     hoist_definitions(app.openapi())
-    return app
+    if not settings.origins:
+        return app
+    # Outside FastAPI's own stack, so that even its answer to a fault carries the headers.
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        expose_headers=("Retry-After",),
+    )

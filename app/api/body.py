@@ -1,13 +1,24 @@
 """Reads a JSON body within the limits, and validates it with errors that name the field."""
 
 import asyncio
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 import pydantic_core
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from ..errors import BodyTooLargeError, RequestError
+
+Json = dict[str, Any]
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
@@ -19,20 +30,39 @@ class Schema(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, extra="ignore", protected_namespaces=())
 
+    # Fields of other servers that would change the answer, so ignoring them would mislead.
+    unsupported: ClassVar[tuple[str, ...]] = ()
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
+    def _drop_nulls_and_refuse_unsupported(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        for name in cls.unsupported:
+            if data.get(name) is not False and data.get(name) not in (None, [], {}, "none"):
+                raise RequestError(f"{name} is not supported.", name, "unsupported_parameter")
         return {key: value for key, value in data.items() if value is not None}
 
 
 S = TypeVar("S", bound=Schema)
+T = TypeVar("T")
 
 
-def documented(schema: type[Schema]) -> dict[str, Any]:
-    """The `openapi_extra` of a route that takes this body; see `hoist_definitions`."""
-    described = schema.model_json_schema(ref_template="#/components/schemas/{model}")
+def expecting(description: str) -> WrapValidator:
+    """One plain error for a union, in place of one for each of its members."""
+
+    def check(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(check)
+
+
+def documented(schema: Any) -> dict[str, Any]:
+    """The `openapi_extra` of a route with this body, or union of them; see `hoist_definitions`."""
+    described = TypeAdapter(schema).json_schema(ref_template="#/components/schemas/{model}")
     return {
         "requestBody": {"required": True, "content": {"application/json": {"schema": described}}}
     }
@@ -48,6 +78,10 @@ def hoist_definitions(document: dict[str, Any]) -> None:
 
 
 async def read_body(request: Request, schema: type[S]) -> S:
+    return await read_with(request, lambda data: validate(data, schema))
+
+
+async def read_with(request: Request, check: Callable[[Json], T]) -> T:
     too_large = BodyTooLargeError(f"The request body is over {MAX_BODY_BYTES // 2**20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -57,11 +91,11 @@ async def read_body(request: Request, schema: type[S]) -> S:
         if len(body) > MAX_BODY_BYTES:
             raise too_large
     if len(body) <= _INLINE_BYTES:
-        return parse(body, schema)
-    return await asyncio.to_thread(parse, body, schema)
+        return check(parse(body))
+    return await asyncio.to_thread(lambda: check(parse(body)))
 
 
-def parse(body: bytes | bytearray, schema: type[S]) -> S:
+def parse(body: bytes | bytearray) -> Json:
     try:
         data = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
     except ValueError as error:
@@ -70,12 +104,12 @@ def parse(body: bytes | bytearray, schema: type[S]) -> S:
         raise RequestError(f"The request is not valid JSON: {error}.") from None
     if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
         _check_depth(data)
-    return validate(data, schema)
-
-
-def validate(data: object, schema: type[S]) -> S:
     if not isinstance(data, dict):
         raise RequestError("The request must be a JSON object.")
+    return data
+
+
+def validate(data: Json, schema: type[S]) -> S:
     try:
         return schema.model_validate(data)
     except ValidationError as error:

@@ -1,26 +1,21 @@
-"""POST /v1/completions."""
+"""The request and the choices of /v1/completions."""
 
 from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from ..errors import RequestError
 from ..generation.choice import Choice, Delta
+from ..generation.generation import Generation
 from ..generation.options import Options
 from ..generation.prompts import Prompt
 from ..generation.service import Service
 from ..protocol import MAX_TOP_LOGPROBS, Logprobs
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
-from .body import documented, read_body
-from .envelope import Envelope, Json
-from .errors import error_body
-from .lifetime import service_of, start_generation
-from .responses import EventStream, json_response
-from .schemas import GenerationRequest, TokenIds, expecting
-
-router = APIRouter()
+from .body import Json, expecting
+from .envelope import Envelope
+from .schemas import GenerationRequest, TokenIds
 
 
 class CompletionRequest(GenerationRequest):
@@ -36,7 +31,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     add_special_tokens: bool = True
 
-    unsupported = (*GenerationRequest.unsupported, "top_logprobs")
+    unsupported = (*GenerationRequest.unsupported, "tool_choice", "tools", "top_logprobs")
 
     async def prepare(self, service: Service) -> tuple[list[Prompt], Options]:
         service.check_model(self.model)
@@ -58,25 +53,16 @@ class CompletionRequest(GenerationRequest):
             )
             for prompt in given
         ]
-        return prompts, options
+        return prompts, await service.constrain(options, self.constraint())
+
+    def envelope(self, service: Service, generation: Generation) -> Envelope:
+        render = ChoiceRenderer(self, service.tokenizer)
+        return Envelope(generation, "cmpl", "text_completion", service.name, render)
 
     def _prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [self.prompt]  # type: ignore[list-item]
         return self.prompt  # type: ignore[return-value]
-
-
-@router.post("/v1/completions", openapi_extra=documented(CompletionRequest))
-async def create_completion(request: Request) -> Response:
-    """Continue one prompt or several."""
-    service, body = service_of(request), await read_body(request, CompletionRequest)
-    generation = start_generation(request, *await body.prepare(service))
-    envelope = Envelope(generation, "cmpl", "text_completion", service.name)
-    render = ChoiceRenderer(body, service.tokenizer)
-    if body.stream:
-        events = envelope.stream(lambda choice: (render(choice),), body.stream_options)
-        return EventStream(events, error_body)
-    return json_response(await envelope.whole(render))
 
 
 class ChoiceRenderer:
@@ -110,7 +96,7 @@ class ChoiceRenderer:
         written, tokenizer = choice.prompt.text, self._tokenizer
         if written is not None and not self._with_logprobs:
             return written, []
-        detokenizer = Detokenizer(tokenizer, skip_special_tokens=False, starts_text=True)
+        detokenizer = Detokenizer(tokenizer, skipped=frozenset(), starts_text=True)
         text, offsets = "", []
         for token in choice.prompt.token_ids:
             offsets.append(len(text))

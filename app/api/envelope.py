@@ -2,20 +2,30 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
+from collections.abc import AsyncIterator, Callable
 
 from ..generation.choice import Choice
 from ..generation.generation import Generation
+from .body import Json, Schema
 from .responses import event
-from .schemas import StreamOptions
 
-Json = dict[str, Any]
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Envelope:
-    def __init__(self, generation: Generation, id_prefix: str, kind: str, model: str) -> None:
-        self._generation = generation
+    def __init__(
+        self,
+        generation: Generation,
+        id_prefix: str,
+        kind: str,
+        model: str,
+        render: Callable[[Choice], Json],
+    ) -> None:
+        """`render` takes a choice's news, and gives its entry in `choices`."""
+        self._generation, self._render = generation, render
         self._head = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
@@ -23,14 +33,11 @@ class Envelope:
             "model": model,
         }
 
-    async def whole(self, render: Callable[[Choice], Json]) -> Json:
-        choices = [render(choice) for choice in await self._generation.results()]
+    async def whole(self) -> Json:
+        choices = [self._render(choice) for choice in await self._generation.results()]
         return self._head | {"choices": choices, "usage": self._usage()}
 
-    async def stream(
-        self, render: Callable[[Choice], Iterable[Json]], options: StreamOptions
-    ) -> AsyncIterator[bytes]:
-        """`render` takes a choice's news, and gives the entries of as many chunks."""
+    async def stream(self, options: StreamOptions) -> AsyncIterator[bytes]:
         chunk: Json = self._head | {"choices": []}
         if options.include_usage:
             chunk["usage"] = None
@@ -39,11 +46,9 @@ class Envelope:
                 chunk["usage"] = self._usage()
             data = b""
             for choice in changed:
-                for entry in render(choice):
-                    chunk["choices"] = (entry,)
-                    data += event(chunk)
-            if data:
-                yield data
+                chunk["choices"] = (self._render(choice),)
+                data += event(chunk)
+            yield data
         if options.include_usage:
             yield event(self._head | {"choices": [], "usage": self._usage()})
 

@@ -1,11 +1,13 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or in TGI's on its routes."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from ..errors import OverloadedError, RequestError, TailraceError
+from .body import Json
 from .responses import json_response
 
 _TYPES = {
@@ -15,39 +17,68 @@ _TYPES = {
     500: "server_error",
     503: "server_error",
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+_TGI_PATHS = frozenset({"/", "/generate", "/generate_stream", "/info"})
+_TGI_MARK = "tailrace.tgi"
+_TGI_STATUSES = {400: 422, 503: 424}
+_TGI_TYPES = {401: "unauthorized", 429: "overloaded", 500: "generation", 503: "generation"}
 
 
-def status_of(error: TailraceError) -> int:
+def use_tgi_errors(scope: Scope) -> None:
+    """For a route that both families have, once the body has shown which was meant."""
+    scope[_TGI_MARK] = True
+
+
+def error_body(error: TailraceError) -> Json:
+    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+    return _body(_status_of(error), str(error), param, code)
+
+
+def tgi_error_body(error: TailraceError) -> Json:
+    return _tgi_body(_status_of(error), str(error))
+
+
+def error_response(scope: Scope, error: TailraceError) -> Response:
+    status = _status_of(error)
+    return _response(scope, status, error_body(error), _HEADERS.get(status))
+
+
+def _status_of(error: TailraceError) -> int:
     if isinstance(error, RequestError):
         return error.status
     return 429 if isinstance(error, OverloadedError) else 503
 
 
-def error_body(error: TailraceError) -> dict[str, Any]:
-    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
-    return _body(status_of(error), str(error), param, code)
-
-
-def error_response(error: TailraceError) -> Response:
-    headers = {"Retry-After": "1"} if isinstance(error, OverloadedError) else None
-    return json_response(error_body(error), status_of(error), headers)
-
-
-def _body(status: int, message: str, param: str | None, code: str | None) -> dict[str, Any]:
+def _body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
     kind = _TYPES.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def _tgi_body(status: int, message: str) -> Json:
+    return {"error": message, "error_type": _TGI_TYPES.get(status, "validation")}
+
+
+def _response(scope: Scope, status: int, body: Json, headers: Mapping[str, str] | None) -> Response:
+    if scope["path"] in _TGI_PATHS or _TGI_MARK in scope:
+        body, status = (
+            _tgi_body(status, body["error"]["message"]),
+            _TGI_STATUSES.get(status, status),
+        )
+    return json_response(body, status, headers)
+
+
 def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(TailraceError)
-    async def on_known(_: Request, error: TailraceError) -> Response:
-        return error_response(error)
+    async def on_known(request: Request, error: TailraceError) -> Response:
+        return error_response(request.scope, error)
 
     @app.exception_handler(HTTPException)
-    async def on_routing(_: Request, error: HTTPException) -> Response:
-        body = _body(error.status_code, error.detail, None, None)
-        return json_response(body, error.status_code, error.headers)
+    async def on_routing(request: Request, error: HTTPException) -> Response:
+        body = _body(error.status_code, error.detail)
+        return _response(request.scope, error.status_code, body, error.headers)
 
     @app.exception_handler(Exception)
-    async def on_fault(_: Request, error: Exception) -> Response:
-        return json_response(_body(500, "Internal error; see the server's log.", None, None), 500)
+    async def on_fault(request: Request, error: Exception) -> Response:
+        body = _body(500, "Internal error; see the server's log.")
+        return _response(request.scope, 500, body, None)

@@ -1,21 +1,20 @@
 """The fields that OpenAI-style generation requests have in common."""
 
 import dataclasses
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    StrictInt,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, StrictInt
 
 from ..errors import RequestError
+from ..generation.generation import Generation
 from ..generation.options import MAX_CHOICES, MAX_STOP_STRINGS, Options
+from ..generation.prompts import Prompt
+from ..generation.service import Service
+from ..text.constraints import Constraint
 from .body import Schema
+from .envelope import Envelope, StreamOptions
+from .formats import ResponseFormat, StructuredOutputs
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -31,23 +30,6 @@ StopStrings = Annotated[
         json_schema_input_type=str | _Stops,
     ),
 ]
-
-
-def expecting(description: str) -> WrapValidator:
-    """One plain error for a union, in place of one for each of its members."""
-
-    def check(value: object, handler: ValidatorFunctionWrapHandler) -> object:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"must be {description}") from None
-
-    return WrapValidator(check)
-
-
-class StreamOptions(Schema):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
 
 
 class GenerationRequest(Schema):
@@ -82,7 +64,9 @@ class GenerationRequest(Schema):
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     return_token_ids: bool = False
 
-    # Fields of OpenAI and vLLM that would change the answer, so ignoring them would mislead.
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+
     unsupported: ClassVar[tuple[str, ...]] = (
         "allowed_token_ids",
         "bad_words",
@@ -93,21 +77,23 @@ class GenerationRequest(Schema):
         "logits_processors",
         "prompt_embeds",
         "prompt_logprobs",
-        "response_format",
-        "structured_outputs",
-        "tool_choice",
-        "tools",
         "use_beam_search",
     )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        for name in cls.unsupported:
-            value = data.get(name) if isinstance(data, dict) else None
-            if value is not False and value not in (None, [], {}, "none", {"type": "text"}):
-                raise RequestError(f"{name} is not supported.", name, "unsupported_parameter")
-        return data
+    @abstractmethod
+    async def prepare(self, service: Service) -> tuple[list[Prompt], Options]:
+        """Check the request against the model, and turn it into what `Service.generate` takes."""
+
+    @abstractmethod
+    def envelope(self, service: Service, generation: Generation) -> Envelope: ...
+
+    def constraint(self) -> Constraint | None:
+        constraint = self.response_format.constraint()
+        if self.structured_outputs and constraint:
+            raise RequestError(
+                "Give response_format or structured_outputs, not both.", "structured_outputs"
+            )
+        return self.structured_outputs.constraint() if self.structured_outputs else constraint
 
     def options(self, **route_options: Any) -> Options:
         """Fields named alike carry over, unless the route says otherwise."""

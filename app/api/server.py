@@ -28,7 +28,7 @@ class _Server(uvicorn.Server):
 async def serve(service: Service, settings: ServerSettings, listener: socket.socket) -> None:
     """SIGTERM lets open requests finish; Ctrl-C does not. Raises EngineError if a worker fails."""
     config = uvicorn.Config(
-        create_app(service),
+        create_app(service, settings),
         http="httptools",
         ws="none",
         lifespan="off",

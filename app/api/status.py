@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from ..errors import EngineError
 from ..generation.service import Service
-from .envelope import Json
+from .body import Json
 from .lifetime import service_of
 from .responses import json_response
 

@@ -1,11 +1,16 @@
 """The token routes, in vLLM's shapes."""
 
 import asyncio
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 
 from ..generation.prompts import check_ids
-from .body import Schema, documented, read_body
+from ..text.tokenizer import Tokenizer
+from .body import Json, Schema, documented, read_body, read_with, validate
+from .conversation import Conversation
+from .errors import use_tgi_errors
 from .lifetime import service_of
 from .responses import json_response
 from .schemas import TokenIds
@@ -20,17 +25,42 @@ class TokenizeRequest(Schema):
     return_token_strs: bool = False
 
 
+class TokenizeChatRequest(Conversation):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeInputsRequest(Schema):
+    inputs: Annotated[str, Field(max_length=2**20)]  # each token becomes an object
+    add_special_tokens: bool = True
+
+
 class DetokenizeRequest(Schema):
     model: str | None = None
     tokens: TokenIds
 
 
-@router.post("/tokenize", openapi_extra=documented(TokenizeRequest))
+@router.post(
+    "/tokenize",
+    openapi_extra=documented(TokenizeRequest | TokenizeChatRequest | TokenizeInputsRequest),
+)
 async def tokenize(request: Request) -> Response:
-    """Turn text into token ids."""
-    service, body = service_of(request), await read_body(request, TokenizeRequest)
+    """Turn text or a conversation into token ids. With `inputs`, the answer has TGI's shape."""
+
+    def check(data: Json) -> TokenizeRequest | TokenizeChatRequest | TokenizeInputsRequest:
+        if "inputs" in data:
+            use_tgi_errors(request.scope)
+            return validate(data, TokenizeInputsRequest)
+        if data.get("messages") is not None:
+            return validate(data, TokenizeChatRequest)
+        return validate(data, TokenizeRequest)
+
+    service, body = service_of(request), await read_with(request, check)
+    if isinstance(body, TokenizeInputsRequest):
+        return json_response(await asyncio.to_thread(_spans, service.tokenizer, body))
     service.check_model(body.model)
-    ids = await service.prompts.tokenize(body.prompt, body.add_special_tokens)
+    text = body.prompt if isinstance(body, TokenizeRequest) else await body.render(service)
+    ids = await service.prompts.tokenize(text, body.add_special_tokens)
     spell = service.tokenizer.backend.id_to_token
     return json_response(
         {
@@ -40,6 +70,15 @@ async def tokenize(request: Request) -> Response:
             "token_strs": list(map(spell, ids)) if body.return_token_strs else None,
         }
     )
+
+
+def _spans(tokenizer: Tokenizer, body: TokenizeInputsRequest) -> list[Json]:
+    text = body.inputs
+    (encoding,) = tokenizer.backend.encode_batch([text], False, body.add_special_tokens)
+    return [
+        {"id": token, "text": text[start:stop], "start": start, "stop": stop}
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+    ]
 
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeRequest))
@@ -53,8 +92,10 @@ async def detokenize(request: Request) -> Response:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
-    """The tokenizer's configuration and special tokens."""
-    tokenizer = service_of(request).tokenizer
+    """The tokenizer's configuration, special tokens and chat template."""
+    service = service_of(request)
+    tokenizer, template = service.tokenizer, service.template
     config = {key: value for key, value in tokenizer.config.items() if not key.endswith("_file")}
     default = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config["chat_template"] = template.source if template else None
     return json_response(default | config | tokenizer.special_tokens)

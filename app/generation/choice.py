@@ -9,6 +9,7 @@ from ..scheduler.scheduler import FinishReason
 from ..scheduler.sequence import Sequence
 from ..text.detokenizer import Detokenizer
 from ..text.stops import StopScanner
+from .guide import Guide
 from .options import Options
 from .prompts import Prompt
 
@@ -36,6 +37,7 @@ class Choice:
         options: Options,
         detokenizer: Detokenizer,
         notify: Callable[["Choice"], None],
+        guide: Guide | None = None,
     ) -> None:
         self.index, self.prompt, self.seq = index, prompt, seq
         self.finish_reason: FinishReason | None = None
@@ -44,6 +46,7 @@ class Choice:
         self.produced = 0
         self.total_logprob = 0.0
         self._options, self._detokenizer, self._notify = options, detokenizer, notify
+        self._guide = guide
         self._stops = None
         if options.stop:
             self._stops = StopScanner(options.stop, options.include_stop_str_in_output)
@@ -54,6 +57,10 @@ class Choice:
         delta, self._unsent = self._unsent, Delta("", [], [], [], False, None)
         delta.finish_reason = self.finish_reason
         return delta
+
+    @property
+    def mean_logprob(self) -> float:
+        return self.total_logprob / max(self.produced, 1)
 
     def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
         self.finish_reason = finish
@@ -67,7 +74,8 @@ class Choice:
         self._notify(self)
 
     def allowed_tokens(self) -> bytes:
-        raise NotImplementedError
+        assert self._guide
+        return self._guide.mask(self.produced)
 
     def _add(self, token: int, logprobs: Logprobs | None) -> None:
         unsent, finish = self._unsent, self.finish_reason
@@ -81,6 +89,8 @@ class Choice:
             self.stop_reason = token
         hidden = finish == "stop" and not self._options.include_stop_str_in_output
         text = "" if hidden else self._detokenizer.add(token)
+        if self._guide and finish != "stop" and self._guide.completes(token):
+            finish = self.finish_reason = "stop"
         if finish:
             text += self._detokenizer.flush()
         self._decoded += len(text)

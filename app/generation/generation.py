@@ -73,7 +73,7 @@ class Generation:
         kept = []
         for first in range(0, len(self.choices), candidates):
             rivals = self.choices[first : first + candidates]
-            kept += sorted(rivals, key=lambda c: -c.total_logprob / max(c.produced, 1))[:n]
+            kept += sorted(rivals, key=lambda c: -c.mean_logprob)[:n]
         for index, choice in enumerate(kept):
             choice.index = index
         return kept

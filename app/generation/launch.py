@@ -10,7 +10,9 @@ from ..hub import fetch_model
 from ..progress import ProgressDisplay
 from ..scheduler.engine import Engine
 from ..scheduler.supervisor import Ranks
+from ..text.chat_template import ChatTemplate
 from ..text.tokenizer import Tokenizer
+from .grammar import GrammarCompiler
 from .options import Defaults
 from .service import Service
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 class Launch:
     """Entering sets the workers loading; `ready` waits for them; leaving ends them.
 
-    Enter and leave inside the event loop that runs the engine.
+    Once `ready` has been called, leave inside the same event loop.
     """
 
     def __init__(self, model: str, settings: EngineSettings) -> None:
@@ -34,6 +36,10 @@ class Launch:
             self._tokenizer = Tokenizer.load(self._folder, self._settings.trust_remote_code)
             self._defaults = Defaults.read(self._folder, self._tokenizer)
             self._ranks.load(self._folder, self._settings, self._tokenizer.size)
+            self._template = ChatTemplate.load(
+                self._folder, self._tokenizer, self._settings.chat_template
+            )
+            self._grammars = GrammarCompiler(self._tokenizer, self._defaults.eos_ids)
         except BaseException:
             self._ranks.close()
             raise
@@ -64,10 +70,12 @@ class Launch:
         )
         return Service(
             model=self._model,
-            name=self._settings.served_model_name or self._model,
+            settings=self._settings,
             folder=self._folder,
             tokenizer=self._tokenizer,
             defaults=self._defaults,
+            template=self._template,
+            grammars=self._grammars,
             info=info,
             engine=Engine(self._ranks, info, self._settings),
         )

@@ -11,6 +11,7 @@ from ..errors import StartupError
 from ..model_files import read_json
 from ..protocol import Sampling
 from ..text.tokenizer import Tokenizer
+from .grammar import Grammar
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64
@@ -54,6 +55,8 @@ class Options:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    markers: Sequence[str] = ()  # special tokens that are kept even so, for the route to parse
+    grammar: Grammar | None = None
 
     logprobs: int | None = None  # how many alternatives to list beside each token's own
     prompt_logprobs: bool = False
@@ -63,6 +66,12 @@ class Options:
     def candidates(self) -> int:
         """Sequences to run for each prompt."""
         return self.best_of or self.n
+
+    def skipped_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
+        if not self.skip_special_tokens:
+            return frozenset()
+        kept = tokenizer.ids_of(self.markers) & tokenizer.special_ids
+        return tokenizer.special_ids - kept if kept else tokenizer.special_ids
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,9 @@ class Defaults:
         greedy = (
             values["temperature"] < _GREEDY_BELOW or not values["top_p"] or values["top_k"] == 1
         )
-        eos_ids = frozenset() if options.ignore_eos else self.eos_ids
+        # Under a grammar, the masks put off the end: only they know whether the text can go on.
+        free = options.grammar is None
+        eos_ids = frozenset() if options.ignore_eos and free else self.eos_ids
         ranked = options.candidates > options.n
         return Sampling(
             temperature=0.0 if greedy else float(min(values["temperature"], _WIDEST_FACTOR)),
@@ -120,7 +131,7 @@ class Defaults:
                 min(max(values["repetition_penalty"], 1 / _WIDEST_FACTOR), _WIDEST_FACTOR)
             ),
             logit_bias=dict(options.logit_bias),
-            min_tokens=options.min_tokens,
+            min_tokens=options.min_tokens if free else 0,
             stop_ids=eos_ids | frozenset(options.stop_token_ids),
             logprobs=0 if ranked and options.logprobs is None else options.logprobs,
         )

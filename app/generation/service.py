@@ -1,20 +1,26 @@
 """A loaded model: checks requests against it, and starts them."""
 
+import dataclasses
 import secrets
 import time
 from pathlib import Path
 
 import msgspec
 
+from ..config import EngineSettings
 from ..errors import RequestError, UnknownModelError, excerpt
 from ..kv_cache.manager import BlockTable
 from ..protocol import Ready
 from ..scheduler.engine import Engine
 from ..scheduler.sequence import Sequence
+from ..text.chat_template import ChatTemplate
+from ..text.constraints import Constraint
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
 from .choice import Choice
 from .generation import Generation
+from .grammar import GrammarCompiler
+from .guide import Endings, Guide
 from .options import MAX_CHOICES, Defaults, Options, noise_key
 from .prompts import Prompt, PromptEncoder, check_ids, too_long
 
@@ -24,14 +30,18 @@ class Service:
         self,
         *,
         model: str,
-        name: str,
+        settings: EngineSettings,
         folder: Path,
         tokenizer: Tokenizer,
         defaults: Defaults,
+        template: ChatTemplate | None,
+        grammars: GrammarCompiler,
         info: Ready,
         engine: Engine,
     ) -> None:
-        self.model, self.name, self.folder = model, name, folder
+        self.model, self.settings, self.folder = model, settings, folder
+        self.name = settings.served_model_name or model
+        self.template, self._grammars = template, grammars
         self.tokenizer, self.defaults, self.info, self.engine = tokenizer, defaults, info, engine
         self.prompts = PromptEncoder(
             tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
@@ -59,6 +69,12 @@ class Service:
         check_ids(options.stop_token_ids, self.info.vocab_size, "stop_token_ids")
         check_ids(options.logit_bias, self.info.vocab_size, "logit_bias")
 
+    async def constrain(self, options: Options, constraint: Constraint | None) -> Options:
+        if constraint is None:
+            return options
+        grammar = await self._grammars.compile(constraint, self.info.decoder_start is not None)
+        return dataclasses.replace(options, grammar=grammar)
+
     def generate(self, prompts: list[Prompt], options: Options) -> Generation:
         """Start every choice, or raise and start none."""
         self.check_options(options, len(prompts))
@@ -66,6 +82,8 @@ class Service:
         if options.min_tokens and len(sampling.stop_ids) >= self.info.vocab_size:
             raise RequestError("stop_token_ids leaves no token for min_tokens.", "stop_token_ids")
         generation = Generation(self.engine, options)
+        skipped, grammar = options.skipped_ids(self.tokenizer), options.grammar
+        endings = grammar and Endings.of(options, self.defaults.eos_ids)
         for prompt in prompts:
             start = self.info.decoder_start
             source, tokens = (
@@ -73,7 +91,11 @@ class Service:
             )
             max_tokens = self._max_tokens(len(tokens), options)
             seed = secrets.randbits(63) if options.seed is None else options.seed
-            starts_text = self.tokenizer.special_ids.issuperset(tokens)
+            starts_text = (
+                grammar.leads_with_space
+                if grammar
+                else start is not None or self.tokenizer.special_ids.issuperset(tokens)
+            )
             for sample in range(options.candidates):
                 seq = Sequence(
                     tokens[:],
@@ -81,11 +103,13 @@ class Service:
                     msgspec.structs.replace(sampling, noise_key=noise_key(seed, sample)),
                     BlockTable(options.cache_salt.encode()),
                     prompt_logprobs=[] if options.prompt_logprobs else None,
+                    constrained=grammar is not None,
                     source=source,
                 )
-                detokenizer = Detokenizer(self.tokenizer, options.skip_special_tokens, starts_text)
+                detokenizer = Detokenizer(self.tokenizer, skipped, starts_text)
                 index = len(generation.choices)
-                choice = Choice(index, prompt, seq, options, detokenizer, generation.notify)
+                guide = Guide(grammar, endings) if grammar and endings else None
+                choice = Choice(index, prompt, seq, options, detokenizer, generation.notify, guide)
                 generation.choices.append(choice)
         self.engine.submit([(choice.seq, choice) for choice in generation.choices])
         return generation

@@ -8,10 +8,10 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, starts_text: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int], starts_text: bool) -> None:
         """`starts_text` is false when the tokens continue other text, and so keep a first space."""
         self._pieces = tokenizer.pieces
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped
         self._starts_text = starts_text
         self._utf8 = _Utf8Decoder(errors="replace")
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,10 +38,9 @@ class Tokenizer:
             for role, token in named.items()
         }
         added = backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(
-            {token_id for token_id, token in added.items() if token.special}
-            | {self.role_id(role) for role in self.special_tokens} - {None}
-        )
+        self.special_ids = self.ids_of(self.special_tokens.values()) | {
+            token_id for token_id, token in added.items() if token.special
+        }
         vocabulary = backend.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token: int = max(map(len, vocabulary))
@@ -86,6 +86,10 @@ class Tokenizer:
         """The id of the token in a role such as `eos_token`."""
         token = self.special_tokens.get(role)
         return None if token is None else self.backend.token_to_id(token)
+
+    def ids_of(self, tokens: Iterable[str]) -> frozenset[int]:
+        """The ids of those that are in the vocabulary."""
+        return frozenset(i for i in map(self.backend.token_to_id, tokens) if i is not None)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call releases the GIL, so a long text can be encoded on a thread.

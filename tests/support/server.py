@@ -86,6 +86,13 @@ class Server:
     def choice(self, **body):
         return self.complete(**body)["choices"][0]
 
+    def chat(self, messages, **body):
+        """`messages` may be just the user's text."""
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        response = self.http.post("/v1/chat/completions", json=body | {"messages": listed})
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]
+
     def stream(self, path="/v1/completions", **body):
         with self.http.stream("POST", path, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()

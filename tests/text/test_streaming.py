@@ -38,7 +38,7 @@ def stops_for(draw, text):
 
 def produce(tokenizer, prompt, tokens, options, reads):
     """The pieces that a reader gets, if it looks after each of the tokens numbered in `reads`."""
-    detokenizer = Detokenizer(tokenizer, options.skip_special_tokens, starts_text=not prompt)
+    detokenizer = Detokenizer(tokenizer, options.skipped_ids(tokenizer), starts_text=not prompt)
     seq = Sequence(prompt, len(tokens))
     choice = Choice(0, Prompt(prompt), seq, options, detokenizer, lambda _: None)
     pieces = []

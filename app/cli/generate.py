@@ -1,0 +1,104 @@
+"""`tailrace generate`."""
+
+import asyncio
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..config import EngineSettings
+from ..errors import EngineError, TailraceError
+from .flags import with_settings
+
+if TYPE_CHECKING:
+    from ..generation.service import Service
+
+_DEFAULT_TOKENS = 256  # the API's 16 would be too few to read
+
+
+@with_settings
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="JSON Lines, a request on each; - is stdin.")
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option("--output", help="Where the answers go. Default: stdout.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens to write.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Share of probability to keep.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="Ends the text; may be repeated.")] = None,
+    *,
+    engine: EngineSettings,
+) -> None:
+    """Stream the continuation of PROMPT, or answer a file of requests."""
+    fields = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+        "stop": stop,
+    }
+    if prompt is not None and not source and not target:
+        _stream(model, engine, fields, prompt, chat)
+    elif source and prompt is None and not chat:
+        from .request_file import RequestFile
+
+        with RequestFile(source, target, fields) as requests:
+            _run(model, engine, requests.answer)
+    else:
+        raise TailraceError("Give either PROMPT, or --input FILE.jsonl and perhaps --output.")
+
+
+def _stream(
+    model: str, engine: EngineSettings, fields: dict[str, Any], prompt: str, chat: bool
+) -> None:
+    from ..api.body import validate
+    from ..api.chat import ChatRequest
+    from ..api.completions import CompletionRequest
+    from ..api.offline import stream_text
+
+    body = (
+        validate(fields | {"messages": [{"role": "user", "content": prompt}]}, ChatRequest)
+        if chat
+        else validate(fields | {"prompt": prompt}, CompletionRequest)
+    )
+
+    async def write(service: "Service") -> None:
+        prompts, options = await body.prepare(service)
+        options = dataclasses.replace(options, fallback_max_tokens=_DEFAULT_TOKENS)
+        async for piece in stream_text(service, prompts, options):
+            sys.stdout.buffer.write(piece.encode(sys.stdout.encoding, "replace"))
+            sys.stdout.buffer.flush()
+        print()
+
+    _run(model, engine, write)
+
+
+def _run(
+    model: str, settings: EngineSettings, work: Callable[["Service"], Awaitable[None]]
+) -> None:
+    import uvloop
+
+    from ..generation.launch import Launch
+
+    async def run() -> None:
+        with Launch(model, settings) as launch:
+            service = await launch.ready()
+            engine = asyncio.create_task(service.engine.run())
+            try:
+                await work(service)
+            finally:
+                engine.cancel()
+                with contextlib.suppress(asyncio.CancelledError, EngineError):  # `work` was told
+                    await engine
+
+    uvloop.run(run())

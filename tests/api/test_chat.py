@@ -1,0 +1,204 @@
+"""The prompts, shapes and refusals of /v1/chat/completions."""
+
+import json
+
+import jsonschema
+import pytest
+import transformers
+
+from tailrace.errors import RequestError, StartupError
+from tailrace.text.chat_template import ChatTemplate
+from tailrace.text.tokenizer import Tokenizer
+from tests.api.test_bad_input import refusal
+from tests.support import tiny
+from tests.support.server import SMOLLM
+
+CHAT = "/v1/chat/completions"
+THINK, THOUGHT = tiny.VOCAB, tiny.VOCAB + 1
+HELLO = [{"role": "user", "content": "Héllo <b>"}]
+PARAMETERS = {
+    "type": "object",
+    "properties": {"unit": {"enum": ["°C", "<F>"]}, "exact": {"type": "boolean"}},
+    "required": ["unit", "exact"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "heat", "description": "é", "parameters": PARAMETERS},
+    },
+    {"type": "function", "function": {"name": "time"}},
+]
+
+
+def round_trip(arguments):
+    call = {"id": "abc", "type": "function", "function": {"name": "heat", "arguments": arguments}}
+    return [
+        *HELLO,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "20", "tool_call_id": "abc"},
+    ]
+
+
+def prompt_ids(server, messages, **body):
+    ids = server.chat(messages, max_tokens=1, return_token_ids=True, **body)["prompt_token_ids"]
+    assert server.http.post("/tokenize", json=body | {"messages": messages}).json()["tokens"] == ids
+    return ids
+
+
+def reference_ids(model, messages, **options):
+    options = {"add_generation_prompt": "continue_final_message" not in options} | options
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    return tokenizer.apply_chat_template(messages, return_dict=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("messages", "options"),
+    [
+        (HELLO, {}),
+        ([{"role": "system", "content": "skip"}, *HELLO], {"add_generation_prompt": False}),
+        ([*HELLO, {"role": "assistant", "content": "Well, "}], {"continue_final_message": True}),
+        (round_trip({"unit": "°C"}), {"tools": TOOLS}),
+    ],
+    ids=range(4),
+)
+def test_prompts_are_those_of_transformers(chat_server, chat_folder, smollm, messages, options):
+    for server, model in [(chat_server, chat_folder), (smollm, SMOLLM)][: 2 - ("tools" in options)]:
+        assert prompt_ids(server, messages, **options) == reference_ids(model, messages, **options)
+
+
+def test_what_clients_send_becomes_what_templates_expect(chat_server, chat_folder):
+    sent = round_trip('{"unit": "°C"}')
+    sent[0] = {"role": "developer", "content": [{"type": "text", "text": t} for t in "ab"]}
+    sent[1]["content"] = None
+    meant = [{"role": "system", "content": "a\nb"}, *round_trip({"unit": "°C"})[1:]]
+    wanted = reference_ids(chat_folder, meant, think=True)
+    assert prompt_ids(chat_server, sent, chat_template_kwargs={"think": True}) == wanted
+    assert prompt_ids(chat_server, HELLO, add_special_tokens=True).count(tiny.BOS) == 1
+
+
+def test_a_template_without_tools_is_told_of_them(smollm):
+    ids = prompt_ids(smollm, round_trip('{"unit": "°C"}'), tools=TOOLS)
+    text = smollm.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+    assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in text
+    assert '<tool_call>\n{"name": "heat", "arguments": {"unit": "°C"}}\n</tool_call>' in text
+    assert "user\n<tool_response>\n20\n</tool_response>" in text
+
+
+def test_where_templates_come_from(tmp_path):
+    def render(given=None, tools=None):
+        template = ChatTemplate.load(tmp_path, Tokenizer.load(tmp_path), given)
+        flags = {"add_generation_prompt": True, "continue_final_message": False}
+        return template.render(HELLO, tools, {}, **flags)
+
+    tiny.save_tokenizer(tmp_path)
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    tiny.edit_json(tmp_path / "tokenizer_config.json", chat_template=named)
+    assert (render(), render(tools=TOOLS)) == ("plain", "tools")
+    (tmp_path / "mine").write_bytes(b"\xef\xbb\xbfa\r\n{{ eos_token }}")
+    assert (render(str(tmp_path / "mine")), render("{{ 1 + 1 }}")) == ("a\n</s>", "2")
+    for given, cause in [("missing.jinja", "neither a file"), ("\n{% if %}", "line 2")]:
+        with pytest.raises(StartupError, match=cause):
+            render(given)
+    with pytest.raises(RequestError, match="unsafe"):
+        render("{{ messages.append(1) }}")
+
+
+def test_a_model_without_a_template_says_what_to_do(tiny_server):
+    error = refusal(tiny_server.http.post(CHAT, json={"messages": HELLO}))
+    assert "--chat-template" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        ({"messages": []}, "messages", "at least 1"),
+        ({"messages": [{"role": "king", "content": ""}]}, "messages", "role"),
+        ({"messages": [{"role": "user"}]}, "messages", "needs content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "text"),
+        ({"messages": [{"role": "user", "content": "refuse"}]}, "messages", "Not <that>"),
+        ({"messages": [{"role": "user", "content": "a" * 2000}]}, "messages", "context length"),
+        ({"messages": HELLO * 20000}, "messages", "at most"),
+        ({"messages": round_trip("{")}, "messages", "arguments"),
+        ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        ({"tool_choice": "required"}, "tools", "no tools"),
+        ({"tool_choice": "any"}, "tool_choice", "required"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "tool_choice", "'x'"),
+        ({"tools": [{"type": "web_search"}]}, "tools", "function"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+        (
+            {"continue_final_message": True, "add_generation_prompt": True},
+            "continue_final_message",
+            "combined",
+        ),
+    ],
+    ids=range(15),
+)
+def test_refusals(chat_server, fields, param, cause):
+    error = refusal(chat_server.http.post(CHAT, json={"messages": HELLO, "stream": True} | fields))
+    assert error["param"] == param
+    assert cause in error["message"]
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_a_stream_adds_up_to_the_whole_reply(chat_server, think):
+    body = {"messages": HELLO, "n": 3, "seed": 2, "max_tokens": 80, "stop": "AB"}
+    body |= {"logprobs": True, "top_logprobs": 2, "chat_template_kwargs": {"think": think}}
+    body |= {"logit_bias": {THOUGHT: 3}}
+    *chunks, done = chat_server.stream(CHAT, **body)
+    assert (done, chunks[0]["object"]) == ("[DONE]", "chat.completion.chunk")
+    for choice in chat_server.http.post(CHAT, json=body).json()["choices"]:
+        parts = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == choice["index"]]
+        assert ("reasoning" in choice["message"]) == think
+        for key in ("role", "content", "reasoning"):
+            assert "".join(p["delta"].get(key, "") for p in parts) == choice["message"].get(key, "")
+        assert [p["finish_reason"] for p in parts if p["finish_reason"]] == [
+            choice["finish_reason"]
+        ]
+        entries = [entry for part in parts for entry in part["logprobs"]["content"]]
+        assert entries == choice["logprobs"]["content"]
+
+
+def test_logprobs_are_those_of_the_same_completion(chat_server):
+    shared = {"temperature": 0, "max_tokens": 8, "return_token_ids": True}
+    chat = chat_server.chat(HELLO, logprobs=True, top_logprobs=3, **shared)
+    plain = chat_server.choice(prompt=chat["prompt_token_ids"], logprobs=3, **shared)
+    entries = chat["logprobs"]["content"]
+    tops = [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries]
+    assert tops == plain["logprobs"]["top_logprobs"]
+    assert [entry["logprob"] for entry in entries] == plain["logprobs"]["token_logprobs"]
+    for token, entry in zip(chat["token_ids"], entries, strict=True):
+        assert token > 255 or entry["bytes"] == [token]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("tool_choice", ["required", {"function": {"name": "heat"}}], ids=str)
+def test_even_a_random_model_makes_forced_calls(chat_server, tool_choice, seed):
+    body = {"tools": TOOLS, "tool_choice": tool_choice, "parallel_tool_calls": seed % 2 == 0}
+    choice = chat_server.chat(HELLO, seed=seed, chat_template_kwargs={"think": False}, **body)
+    calls = [call["function"] for call in choice["message"]["tool_calls"]]
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+    assert len(calls) == 1 or (tool_choice == "required" and body["parallel_tool_calls"])
+    for call in calls:
+        schema = {"heat": PARAMETERS, "time": {"const": {}}}[call["name"]]
+        jsonschema.validate(json.loads(call["arguments"]), schema)
+
+
+def test_auto_reads_the_calls_that_a_model_writes(chat_server):
+    """A constraint that allows one text stands in for a model that was trained to write it."""
+    text = 'Wait.\n<tool_call>\n{"name": "time", "arguments": {"a": 1}}\n</tool_call>'
+    body = {"tools": TOOLS, "structured_outputs": {"choice": [text]}}
+    body |= {"chat_template_kwargs": {"think": False}, "logit_bias": {ord("W"): 100}}
+    choice = chat_server.chat(HELLO, **body)
+    (call,) = choice["message"]["tool_calls"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("Wait.", "tool_calls")
+    assert call["function"] == {"name": "time", "arguments": '{"a": 1}'}
+    assert "tool_calls" not in chat_server.chat(HELLO, tool_choice="none", **body)["message"]
+
+
+@pytest.mark.parametrize("variables", [{}, {"think": True}], ids=str)
+def test_a_constrained_model_may_think_first(chat_server, variables):
+    body = {"structured_outputs": {"choice": ["yes", "no"]}, "chat_template_kwargs": variables}
+    choice = chat_server.chat(HELLO, seed=1, logit_bias={ord("<"): 3, THINK: 3, THOUGHT: 3}, **body)
+    assert choice["message"]["content"] in ("yes", "no")
+    assert choice["message"]["reasoning"]

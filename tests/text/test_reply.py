@@ -1,0 +1,118 @@
+"""Thoughts and tool calls are read alike, however the text is cut up."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tailrace.text.reply import ReplyParser
+
+TOOLS = ("weather", "time")
+OSLO = '{"city": "Os}lo \\" {", "days": [1, {"a": 2}]}'
+WEATHER, TIME = ("weather", OSLO), ("time", "{}")
+CALL = f'{{"name": "weather", "arguments": {OSLO}}}'
+TIME_CALL = '{"name":"time","arguments":{}}'
+
+CALLS = {
+    "hermes": (f"<tool_call>\n{CALL}\n</tool_call>", "", [WEATHER]),
+    "hermes, two after text": (
+        f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{TIME_CALL}</tool_call>\n",
+        "Wait.",
+        [WEATHER, TIME],
+    ),
+    "hermes, name last": (
+        f'<tool_call>{{"arguments": {OSLO}, "name": "weather"}}</tool_call>',
+        "",
+        [WEATHER],
+    ),
+    "hermes, no arguments": ('<tool_call>{"name": "time"}</tool_call>', "", [TIME]),
+    "hermes, a brace short": (f"<tool_call>{CALL[:-1]}\n</tool_call>", "", [WEATHER]),
+    "hermes, cut short": ("<tool_call>" + CALL[:38], "", [("weather", '{"cit')]),
+    "llama": (f'{{"name": "weather", "parameters": {OSLO}}}', "", [WEATHER]),
+    "llama, tagged": (f"<|python_tag|>{CALL}; {TIME_CALL}", "", [WEATHER, TIME]),
+    "llama, typed": ('{"type": "function", "name": "time", "parameters": {}}', "", [TIME]),
+    "mistral": (f'[TOOL_CALLS] [{CALL[:-1]}, "id": "a"}}, {TIME_CALL}]', "", [WEATHER, TIME]),
+    "mistral, newer": (
+        f"So[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]time{{}}",
+        "So",
+        [WEATHER, TIME],
+    ),
+}
+NOT_CALLS = [
+    "  Plain < text [1] \n",
+    '{"name": "Ada", "age": 36}',
+    '{"name": "unknown", "arguments": {}}',
+    f"For example {CALL}",
+    "<tool_call>{nonsense}</tool_call> and more",
+    "[TOOL_CALLS] none",
+    "It ends in <tool_",
+    '{"name": "wea',
+    "<thin",
+    "Not first: <think>a</think>",
+]
+
+
+def read(pieces, **options):
+    parser, reasoning, content, calls = ReplyParser(**options), "", "", []
+    for number, piece in enumerate(pieces, 1):
+        reply = parser.feed(piece, last=number == len(pieces))
+        reasoning, content = reasoning + reply.reasoning, content + reply.content
+        for part in reply.calls:
+            assert (part.name is not None) == (part.index == len(calls))
+            name, arguments = (part.name, "") if part.name else calls.pop()
+            calls.append((name, arguments + part.arguments))
+    return reasoning, content, calls
+
+
+@pytest.mark.parametrize(("text", "content", "calls"), CALLS.values(), ids=CALLS)
+def test_calls(text, content, calls):
+    assert read([text], tools=TOOLS) == read(text, tools=TOOLS) == ("", content, calls)
+    assert read(text) == ("", text, [])
+
+
+@pytest.mark.parametrize("text", NOT_CALLS)
+def test_what_is_no_call_stays_as_it_was(text):
+    assert read([text], tools=TOOLS) == read(text, tools=TOOLS) == ("", text, [])
+
+
+def test_arguments_stream_before_the_call_ends():
+    parser = ReplyParser(TOOLS)
+    (first,) = parser.feed('<tool_call>{"name": "weather", "arguments": {"ci', last=False).calls
+    (second,) = parser.feed('ty": 1', last=False).calls
+    assert (first.name, first.arguments, second.arguments) == ("weather", '{"ci', 'ty": 1')
+
+
+def test_thoughts():
+    assert read("<think>\nHm, 2.\n</think>\n\nTwo.") == ("Hm, 2.", "Two.", [])
+    assert read("Hm.</think>Two.", thinking=True) == ("Hm.", "Two.", [])
+    assert read("<think>Hm, cut") == ("Hm, cut", "", [])
+    assert read(f"<think>{CALL}</think>{TIME_CALL}", tools=TOOLS) == (CALL, "", [TIME])
+    assert read("<think>a</think>\n{}", forced_tool="time") == ("a", "", [TIME])
+
+
+FRAGMENTS = [
+    *(text for text, _, _ in CALLS.values()),
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"),
+    *(CALL, CALL[:33], '{"name": ', "time", "[ARGS]", *'{}[]"\\,; \n<a'),
+]
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=8), st.booleans())
+def test_cuts_change_nothing(fragments, thinking):
+    text, options = "".join(fragments), {"tools": TOOLS, "thinking": thinking}
+    assert read([text], **options) == read(fragments, **options) == read([*text, ""], **options)
+
+
+json_values = st.recursive(
+    st.none() | st.integers() | st.text() | st.sampled_from(FRAGMENTS),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+@given(st.dictionaries(st.text(), json_values, max_size=3))
+def test_any_arguments_survive(arguments):
+    text = f"<tool_call>{json.dumps({'name': 'time', 'arguments': arguments})}</tool_call>"
+    assert read(text, tools=TOOLS) == ("", "", [("time", json.dumps(arguments))])
