@@ -72,6 +72,10 @@ class CacheManager:
             self.pool.release(block)
         table.blocks, table.published = [], 0
 
+    def forget(self) -> None:
+        """Drop every cached prefix. All tables must have been released."""
+        self.pool = BlockPool(self.pool.size)
+
     def _hash(self, table: BlockTable, tokens: list[int], index: int) -> bytes:
         hashes, size = table.hashes, self.block_size
         while len(hashes) <= index:

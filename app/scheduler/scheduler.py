@@ -54,6 +54,14 @@ class Scheduler:
             return "length"
         return None
 
+    def start_over(self) -> None:
+        """The workers were lost, and with them the cache and the steps in flight."""
+        while self.running:
+            self._send_back_newest()
+        for seq in self.waiting:
+            seq.pending = 0
+        self.cache.forget()
+
     def schedule(self) -> Step | None:
         step, budget, preemptions = Step(), self.token_budget, self.preemptions
         for seq in self.running:  # preemption shortens the list from its far end
@@ -78,12 +86,8 @@ class Scheduler:
         if tokens <= held * self.cache.block_size:
             return True
         while not self.cache.grow(seq.table, tokens):
-            newest = self.running[-1]
-            self._evict(newest)
-            self.waiting[newest] = None
-            self.waiting.move_to_end(newest, last=False)
             self.preemptions += 1
-            if newest is seq:
+            if self._send_back_newest() is seq:
                 return False
         step.plan.new_blocks.append((seq.row, held, seq.table.blocks[held:]))
         return True
@@ -129,6 +133,13 @@ class Scheduler:
         # Even this step's later chunks may read these blocks: a layer writes before it attends.
         self.cache.publish(seq.table, seq.tokens, seq.computed)
         return count
+
+    def _send_back_newest(self) -> Sequence:
+        newest = self.running[-1]
+        self._evict(newest)
+        self.waiting[newest] = None
+        self.waiting.move_to_end(newest, last=False)
+        return newest
 
     def _evict(self, seq: Sequence) -> None:
         self.cache.publish(seq.table, seq.tokens, seq.computed)
