@@ -8,7 +8,13 @@ from huggingface_hub import errors
 
 from .config import EngineSettings
 from .errors import StartupError
-from .model_files import INDEX_SUFFIX, WEIGHT_FILES, shard_names
+from .model_files import (
+    INDEX_SUFFIX,
+    QUANTIZER_FILES,
+    WEIGHT_FILES,
+    quantizer_weight_file,
+    shard_names,
+)
 
 _SETTINGS_FILES = (
     "config.json",
@@ -18,6 +24,7 @@ _SETTINGS_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    *QUANTIZER_FILES,
 )
 _OLD_TOKENIZER_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
 
@@ -74,6 +81,8 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
                 *shard_names(Path(hub.hf_hub_download(model, index, revision=revision))),
             ]
             break
+    else:
+        wanted += filter(None, [quantizer_weight_file(offered)])
     cached = _cached_folder(model, revision)
     if cached and cached.name == info.sha and all((cached / name).exists() for name in wanted):
         return cached

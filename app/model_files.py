@@ -1,6 +1,7 @@
 """Reads a model folder's JSON files, for the front process and the workers alike."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from .errors import StartupError
 # Weight files in order of preference; either may be split into shards named by an index.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX_SUFFIX = ".index.json"
+# Where AutoGPTQ and AutoAWQ keep their settings, and the method that each file implies.
+QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -23,6 +26,12 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def quantizer_weight_file(names: Collection[str]) -> str | None:
+    """AutoGPTQ names its one file after its settings, such as gptq_model-4bit-128g.safetensors."""
+    found = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    return found[0] if len(found) == 1 and any(name in names for name in QUANTIZER_FILES) else None
 
 
 def shard_names(index: Path) -> list[str]:

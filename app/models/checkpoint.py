@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import StartupError
-from ..model_files import INDEX_SUFFIX, WEIGHT_FILES, shard_names
+from ..model_files import INDEX_SUFFIX, WEIGHT_FILES, quantizer_weight_file, shard_names
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -22,7 +22,7 @@ class Checkpoint:
         # A pickled file opens whole. Two stay open, since a layer may straddle two shards.
         self._unpickle = lru_cache(maxsize=2)(_unpickle)
         self._file_of: dict[str, Path] = {}
-        self.values = 0
+        self.values = 0  # a word of packed codes counts as one
         for file in _weight_files(folder):
             for name, shape in self._shapes_in(file).items():
                 self._file_of[name] = file
@@ -30,7 +30,11 @@ class Checkpoint:
         self.names = frozenset(self._file_of)
         self.unread = set(self.names)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def resolve(self, name: str, prefix: str) -> str:
+        """With the prefix, if the checkpoint has it that way."""
+        return prefix + name if prefix + name in self.names else name
+
+    def raw(self, name: str) -> Tensor:
         """A view of the file. Copy the part that is needed, then drop it."""
         if name not in self.names:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
@@ -40,16 +44,21 @@ class Checkpoint:
                 tensor: Tensor = opened.get_tensor(name)
         else:
             tensor = self._unpickle(file)[name]
+        self.unread.discard(name)
+        return tensor
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """`raw`, checked. Without a `dtype`, it must hold floats of 16 bits or more."""
+        tensor = self.raw(name)
         if tensor.shape != shape:
             raise StartupError(
                 f"The tensor {name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in ((dtype,) if dtype else _FLOATS):
             raise StartupError(
                 f"The tensor {name} is stored as {tensor.dtype}, which is unsupported."
             )
-        self.unread.discard(name)
         return tensor
 
     def _shapes_in(self, file: Path) -> dict[str, Sequence[int]]:
@@ -71,6 +80,8 @@ def _weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / (name + INDEX_SUFFIX)).exists():
             return [folder / shard for shard in shard_names(index)]
+    if lone := quantizer_weight_file([file.name for file in folder.iterdir()]):
+        return [folder / lone]
     raise StartupError(f"{folder} holds no weights: expected {' or '.join(WEIGHT_FILES)}.")
 
 

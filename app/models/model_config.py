@@ -11,12 +11,24 @@ T = TypeVar("T", int, float, bool, str)
 class ModelConfig:
     """Each getter takes a key's spellings, newest first. `null` counts as absent."""
 
-    def __init__(self, values: dict[str, Any], tensor_names: Collection[str] = ()) -> None:
-        self.values, self.tensor_names = values, tensor_names
+    def __init__(
+        self,
+        values: dict[str, Any],
+        tensor_names: Collection[str] = (),
+        source: str = "config.json",
+    ) -> None:
+        self.values, self.tensor_names, self._source = values, tensor_names, source
 
     def with_defaults(self, defaults: dict[str, Any]) -> "ModelConfig":
         """For keys that are missing altogether; an explicit `null` stays."""
-        return ModelConfig(defaults | self.values, self.tensor_names)
+        return ModelConfig(defaults | self.values, self.tensor_names, self._source)
+
+    def section(self, key: str) -> "ModelConfig":
+        """A nested object, which is empty if it is absent."""
+        values = self.values.get(key) or {}
+        if not isinstance(values, dict):
+            self.refuse(key, values)
+        return ModelConfig(values, source=f"{key} in {self._source}")
 
     def size(self, *keys: str, default: int | None = None) -> int:
         value = self._get(int, keys, default)
@@ -42,8 +54,9 @@ class ModelConfig:
             if self.values.get(key):
                 self.refuse(key, self.values[key])
 
-    def refuse(self, key: str, value: object) -> NoReturn:
-        raise StartupError(f"config.json sets {key} to {value!r}, which Tailrace does not support.")
+    def refuse(self, key: str, value: object, cure: str = "") -> NoReturn:
+        problem = f"{self._source} sets {key} to {value!r}, which Tailrace does not support"
+        raise StartupError(f"{problem}; {cure}." if cure else f"{problem}.")
 
     def _get(self, kind: type[T], keys: tuple[str, ...], default: T | None) -> T:
         for key in filter(self.has, keys):
@@ -52,5 +65,5 @@ class ModelConfig:
                 self.refuse(key, value)
             return kind(value)
         if default is None:
-            raise StartupError(f"config.json lacks {keys[0]}.")
+            raise StartupError(f"{self._source} lacks {keys[0]}.")
         return default

@@ -18,6 +18,8 @@ from .families import FAMILIES
 from .memory import MemoryGauge
 from .model_config import ModelConfig
 from .native import DecoderRunner, EncoderDecoderRunner
+from .quant.matrix import BITS
+from .quant.scheme import Scheme, choose_scheme
 from .runner import Runner
 from .spec import ModelSpec, T5Spec
 from .t5 import T5
@@ -29,8 +31,8 @@ log = logging.getLogger(__name__)
 def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
     settings, folder = start.settings, Path(start.folder)
     checkpoint = Checkpoint(folder)
-    config = ModelConfig(read_json(folder / "config.json"), checkpoint.names)
-    config.forbid("quantization_config", "pruned_heads")
+    config = read_config(folder, checkpoint)
+    scheme = choose_scheme(folder, config, getattr(settings, "quantize", None))
     family = FAMILIES.get(config.text("model_type"))
     spec = family(config) if family else None
     device = open_device(settings, start.rank)
@@ -38,15 +40,15 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     group = join_group(settings, start.rank, start.rendezvous, device)
 
     gauge = MemoryGauge(settings, device)
-    gauge.check_weights_fit(checkpoint.values * ops.dtype.itemsize // group.size)
+    gauge.check_weights_fit(checkpoint.values * _least_bits(scheme, ops.dtype) // 8 // group.size)
     try:
         if spec:
-            weights = Weights(checkpoint, ops, group, report, spec.prefix)
+            weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
             runner, weight_bytes = _native_runner(start, spec, weights), weights.bytes
         else:
             from .fallback import load_fallback  # importing transformers takes seconds
 
-            runner, weight_bytes = load_fallback(start, config, ops)
+            runner, weight_bytes = load_fallback(start, config, ops, scheme)
         num_blocks = group.minimum(gauge.cache_blocks(runner))
     except torch.OutOfMemoryError:
         raise gauge.too_large("It ran out while loading") from None
@@ -71,6 +73,20 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
         decoder_start=runner.decoder_start,
     )
+
+
+def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
+    names = {name.replace(".qweight", ".weight") for name in checkpoint.names}  # as families know
+    config = ModelConfig(read_json(folder / "config.json"), names)
+    config.forbid("pruned_heads")
+    return config
+
+
+def _least_bits(scheme: Scheme, dtype: torch.dtype) -> int:
+    """For each stored value. A model that fails by less is caught when memory runs out."""
+    if scheme.rounding:
+        return BITS[scheme.rounding]
+    return 8 if scheme.read else 8 * dtype.itemsize
 
 
 def _native_runner(start: Start, spec: ModelSpec | T5Spec, weights: Weights) -> Runner:
@@ -99,6 +115,7 @@ def _warn_of_unread(checkpoint: Checkpoint) -> None:
         "attention.bias",
         "masked_bias",
         "inv_freq",
+        *(".input_scale", ".k_scale", ".v_scale", ".kv_scale"),  # FP8's, for fixed scaling
         "coder.embed_tokens.weight",
         "EncDecAttention.relative_attention_bias.weight",
     )

@@ -1,7 +1,8 @@
 """Copies this rank's share of a checkpoint to the device, and builds layers from it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from functools import partial
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -12,6 +13,12 @@ from ..sharding.layers import Linear, Outputs, ParallelVocabulary, Projection
 from ..sharding.partition import vocabulary_share
 from .checkpoint import Checkpoint
 from .ops.base import Norm, Ops
+from .quant.matrix import Quantized, stack
+from .quant.rounding import round_to_nearest
+from .quant.scheme import Scheme
+from .quant.source import StoredLayer
+
+_NEVER_ROUNDED = "DenseReluDense.wo"  # T5's, whose inputs are huge
 
 
 class Weights:
@@ -22,10 +29,12 @@ class Weights:
         group: Group,
         report: Callable[[Progress], None],
         prefix: str = "",
+        scheme: Scheme | None = None,
     ) -> None:
         self.ops, self.group = ops, group
         self.bytes = 0
         self._checkpoint, self._report, self._prefix = checkpoint, report, prefix
+        self._scheme = scheme or Scheme()
 
     def each_layer(self, count: int, task: str = "Loading weights") -> Iterator[int]:
         for index in range(count):
@@ -33,7 +42,7 @@ class Weights:
             self._report(Progress(task, index + 1, count))
 
     def has(self, name: str) -> bool:
-        return self._find(name) is not None
+        return self._checkpoint.resolve(name, self._prefix) in self._checkpoint.names
 
     def whole(self, name: str, *shape: int) -> Tensor:
         return self._join([self._stored(name, *shape)])
@@ -42,42 +51,74 @@ class Weights:
         bias = self.whole(f"{name}.bias", width) if centered else None
         return Norm(self.whole(f"{name}.weight", width), bias, eps)
 
+    def matrix(self, projection: Projection) -> Tensor:
+        """[output, input], still on disk."""
+        name = f"{projection.name}.weight"
+        if projection.transposed:
+            return self._stored(name, projection.inputs, projection.outputs).T
+        return self._stored(name, projection.outputs, projection.inputs)
+
     def linear(self, outputs: Sequence[Outputs], inputs: range, with_bias: bool) -> Linear:
-        matrices, biases = [], []
+        matrices, biases = list[Tensor | Quantized](), []
         for projection, parts in groupby(outputs, key=lambda part: part[0]):
             cuts = _merged([features for _, features in parts])
-            matrix = self._matrix(projection)
-            matrices += [matrix[cut, inputs.start : inputs.stop] for cut in cuts]
+            matrices += self._cut(projection, cuts, slice(inputs.start, inputs.stop))
             if projection.bias:
                 bias = self._stored(f"{projection.name}.bias", projection.outputs)
                 biases += [bias[cut] for cut in cuts]
-        return self.ops.linear(self._join(matrices), self._join(biases) if with_bias else None)
+        # Modules are usually quantized alike, and then make one product.
+        breaks = [at for at in range(1, len(matrices)) if not _alike(*matrices[at - 1 : at + 1])]
+        products = [
+            self._product(matrices[start:stop], biases[start:stop] if with_bias else [])
+            for start, stop in pairwise([0, *breaks, len(matrices)])
+        ]
+        return products[0] if len(products) == 1 else partial(_side_by_side, products)
 
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, tied: bool
     ) -> ParallelVocabulary:
         """A tied table may be stored under either name. Two that differ are not tied after all."""
         rows = vocabulary_share(size, self.group.size, self.group.rank)
-        names = [f"{embedding}.weight", f"{head}.weight"]
+        names, cut = [f"{embedding}.weight", f"{head}.weight"], slice(rows.start, rows.stop)
+        if packed_head := self._read_quantized(Projection(head, size, width)):
+            table = self._join([self._stored(names[0], size, width)[cut]], len(rows))
+            product = self._product([packed_head.select(cut).padded(len(rows))], [])
+            return ParallelVocabulary(self.group, size, table, product)
         if tied:
             names = list(filter(self.has, names)) or names
-        shards = [self._stored(name, size, width)[rows.start : rows.stop] for name in names]
+        shards = [self._stored(name, size, width)[cut] for name in names]
         if tied and len(shards) == 2 and torch.equal(shards[0], shards[1]):
             del shards[1]
         tables = [self._join([shard], len(rows)) for shard in shards]
         return ParallelVocabulary(self.group, size, tables[0], self.ops.linear(tables[-1], None))
 
-    def _matrix(self, projection: Projection) -> Tensor:
-        name = f"{projection.name}.weight"
-        if projection.transposed:
-            return self._stored(name, projection.inputs, projection.outputs).T
-        return self._stored(name, projection.outputs, projection.inputs)
+    def _cut(
+        self, projection: Projection, cuts: list[slice], columns: slice
+    ) -> Sequence[Tensor | Quantized]:
+        if stored := self._read_quantized(projection):
+            return [stored.select(cut, columns) for cut in cuts]
+        matrix, kind = self.matrix(projection), self._scheme.rounding
+        if not kind or projection.name.endswith(_NEVER_ROUNDED):
+            return [matrix[cut, columns] for cut in cuts]
+        # Whole rows are rounded, so that the weights do not depend on the number of ranks.
+        rounded = (round_to_nearest(matrix[cut], kind, self.ops.device) for cut in cuts)
+        return [part.select(slice(None), columns) for part in rounded]
 
-    def _find(self, name: str) -> str | None:
-        return next((n for n in (self._prefix + name, name) if n in self._checkpoint.names), None)
+    def _read_quantized(self, projection: Projection) -> Quantized | None:
+        layer = StoredLayer(projection, self._checkpoint, self._prefix, self.ops.device)
+        return self._scheme.read(layer) if self._scheme.read else None
+
+    def _product(self, matrices: Sequence[Tensor | Quantized], biases: list[Tensor]) -> Linear:
+        bias = self._join(biases) if biases else None
+        if dense := [matrix for matrix in matrices if isinstance(matrix, Tensor)]:
+            return self.ops.linear(self._join(dense), bias)
+        packed = stack([matrix for matrix in matrices if isinstance(matrix, Quantized)])
+        product = self.ops.quantized_linear(packed, bias)
+        self.bytes += product.bytes
+        return product
 
     def _stored(self, name: str, *shape: int) -> Tensor:
-        return self._checkpoint.tensor(self._find(name) or name, *shape)
+        return self._checkpoint.tensor(self._checkpoint.resolve(name, self._prefix), *shape)
 
     def _join(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
         """Stack the parts on the device, with zeros below them up to `rows`."""
@@ -92,6 +133,16 @@ class Weights:
         joined[filled:] = 0
         self.bytes += joined.nbytes
         return joined
+
+
+def _alike(first: Tensor | Quantized, second: Tensor | Quantized) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor)
+    return first.stacks_with(second)
+
+
+def _side_by_side(products: list[Linear], x: Tensor) -> Tensor:
+    return torch.cat([product(x) for product in products], 1)
 
 
 def _merged(ranges: list[range]) -> list[slice]:

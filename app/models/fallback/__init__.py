@@ -1,6 +1,7 @@
 """Serves any other causal model through transformers' own code."""
 
 import logging
+from importlib.util import find_spec
 from typing import Any
 
 import transformers
@@ -10,6 +11,7 @@ from ...protocol import Start
 from ..device import choose_limits
 from ..model_config import ModelConfig
 from ..ops.base import Ops
+from ..quant.scheme import Scheme
 from ..runner import Runner
 from .packed import try_packed
 from .sequential import SequentialRunner
@@ -19,7 +21,9 @@ log = logging.getLogger(__name__)
 _LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
 
 
-def load_fallback(start: Start, config: ModelConfig, ops: Ops) -> tuple[Runner, int]:
+def load_fallback(
+    start: Start, config: ModelConfig, ops: Ops, scheme: Scheme
+) -> tuple[Runner, int]:
     """Returns the runner, and the size of its weights in bytes."""
     settings, model_type = start.settings, config.text("model_type")
     if settings.tensor_parallel_size > 1:
@@ -27,7 +31,7 @@ def load_fallback(start: Start, config: ModelConfig, ops: Ops) -> tuple[Runner, 
             f"{model_type!r} models run through transformers, on one rank; "
             "drop --tensor-parallel-size."
         )
-    model = _load(start, config, ops)
+    model = _load(start, config, ops, scheme)
     text = model.config.get_text_config()
     length = next((n for key in _LENGTH_KEYS if (n := getattr(text, key, None) or 0) > 0), None)
     limits = choose_limits(settings, ops.device, length or 2048, extrapolates=length is None)
@@ -42,7 +46,7 @@ def load_fallback(start: Start, config: ModelConfig, ops: Ops) -> tuple[Runner, 
     return runner, model.get_memory_footprint()
 
 
-def _load(start: Start, config: ModelConfig, ops: Ops) -> Any:
+def _load(start: Start, config: ModelConfig, ops: Ops, scheme: Scheme) -> Any:
     model_type, trusted = config.text("model_type"), start.settings.trust_remote_code
     if not (trusted and config.has("auto_map")):
         if model_type not in transformers.CONFIG_MAPPING:
@@ -55,6 +59,7 @@ def _load(start: Start, config: ModelConfig, ops: Ops) -> Any:
         causal = transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if not causal or config.flag("is_encoder_decoder"):
             raise StartupError(f"{model_type!r} is neither a causal language model nor T5.")
+    options = _quantization_options(config, ops, scheme)
     try:
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             start.folder,
@@ -62,6 +67,7 @@ def _load(start: Start, config: ModelConfig, ops: Ops) -> Any:
             trust_remote_code=trusted,
             ignore_mismatched_sizes=True,  # to name the tensor below
             output_loading_info=True,
+            **options,
         )
     except Exception as error:
         cause = (str(error).strip() or repr(error)).splitlines()[0]
@@ -73,4 +79,30 @@ def _load(start: Start, config: ModelConfig, ops: Ops) -> Any:
         raise StartupError(
             f"The tensor {name} has shape {list(stored)}, but config.json implies {list(wanted)}."
         )
-    return model.to(ops.device).eval()
+    return (model if options else model.to(ops.device)).eval()
+
+
+def _quantization_options(config: ModelConfig, ops: Ops, scheme: Scheme) -> dict[str, Any]:
+    """transformers reads a quantized checkpoint itself, and names any library that it lacks."""
+    kind, model_type = scheme.rounding, config.text("model_type")
+    if not kind and not scheme.read:
+        return {}
+    if kind == "fp8":
+        raise StartupError(
+            f"{model_type!r} models run through transformers, without --quantize fp8; "
+            "use int8, nf4 or fp4."
+        )
+    if not (find_spec("bitsandbytes") and find_spec("accelerate")):
+        raise StartupError(
+            f"Quantized {model_type!r} models run through transformers and bitsandbytes; "
+            "run pip install 'tailrace[quant]'."
+        )
+    options: dict[str, Any] = {"device_map": {"": ops.device}}
+    if kind == "int8":
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns at every product
+        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    elif kind:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_compute_dtype=ops.dtype
+        )
+    return options

@@ -6,7 +6,7 @@ Every operation is repeatable: a row's result has the same bits whatever else is
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...sharding.layers import Linear
+from ..quant.matrix import Quantized
 
 Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -89,6 +90,12 @@ class Limits:
     context: int
 
 
+class QuantizedLinear(Protocol):
+    bytes: int  # of the packed weights
+
+    def __call__(self, x: Tensor, /) -> Tensor: ...
+
+
 class Attention(ABC):
     """Attention over the paged cache. One plan for each step serves all of its layers."""
 
@@ -125,6 +132,10 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Build a product from an [output, input] matrix."""
+
+    @abstractmethod
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
+        """Build a product that keeps the matrix packed."""
 
     @abstractmethod
     def prepare(self, row_counts: Sequence[int]) -> None:

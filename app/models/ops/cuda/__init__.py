@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from ....sharding.layers import Linear
-from ..base import Activation, Attention, Heads, Limits, Norm, Ops
+from ...quant.matrix import Quantized
+from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from . import elementwise, sampling
 from .attention import PagedAttention
 from .attention_plan import PAGE
 from .chip import Chip
+from .fp8_linear import Fp8Product
 from .linear import Products
+from .packed_linear import PackedProduct
 
 
 class CudaOps(Ops):
@@ -26,12 +29,23 @@ class CudaOps(Ops):
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
         self._products = Products(self.chip)
+        self._quantized: list[Fp8Product | PackedProduct] = []
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return self._products.build(weight, bias)
 
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
+        if matrix.rounds_inputs and self.chip.copy_engine:
+            self._quantized.append(Fp8Product(matrix, bias, self.chip))
+        else:
+            self._quantized.append(PackedProduct(matrix, bias, self.dtype, self.chip))
+        return self._quantized[-1]
+
     def prepare(self, row_counts: Sequence[int]) -> None:
         self._products.prepare(row_counts)
+        calls = {p.variant(rows): (p, rows) for p in self._quantized for rows in row_counts}
+        for product, rows in calls.values():  # a graph cannot record a kernel's first launch
+            product(torch.zeros(rows, product.inputs, dtype=self.dtype, device=self.device))
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return elementwise.norm(x, residual, norm)

@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....sharding.layers import Linear
-from ..base import Activation, Attention, Heads, Limits, Norm, Ops
+from ...quant.matrix import Quantized
+from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from . import sampling
 from .attention import ReferenceAttention
 from .linear import TiledLinear
+from .packed_linear import PackedLinear
 
 
 class ReferenceOps(Ops):
@@ -24,6 +26,9 @@ class ReferenceOps(Ops):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return TiledLinear(weight, bias)
+
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
+        return PackedLinear(matrix, bias)
 
     def prepare(self, row_counts: Sequence[int]) -> None:
         """Tiled products take any height as they are."""

@@ -1,0 +1,1 @@
+"""Quantized weights: reading each stored format, rounding while loading, and GPTQ."""

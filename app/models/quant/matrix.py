@@ -1,0 +1,122 @@
+"""The one form that every quantized format is read into, and that back ends pack from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Kind = Literal["int4", "int8", "nf4", "fp4", "fp8"]
+
+BITS: dict[Kind, int] = {"int4": 4, "nf4": 4, "fp4": 4, "int8": 8, "fp8": 8}
+FP8_MAX = 448.0
+RUN_LENGTHS = (32, 64, 128)
+
+# What each code stands for, as bitsandbytes defines it.
+_FP4_MAGNITUDES = [sixteenths / 192 for sixteenths in (0, 1, 128, 192, 64, 96, 32, 48)]
+TABLES: dict[Kind, list[float]] = {
+    "nf4": [
+        *(-1.0, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
+        *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0),
+    ],
+    "fp4": [sign * magnitude for sign in (1, -1) for magnitude in _FP4_MAGNITUDES],
+}
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """weight[o, i] = (value of codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]].
+
+    A code takes a whole byte here, so this form lasts only while one layer loads.
+    """
+
+    kind: Kind
+    codes: Tensor  # uint8 [output, input]
+    scales: Tensor  # float32 [output, group]
+    zeros: Tensor  # uint8 [output, group]; 0 unless the codes are integers
+    groups: Tensor  # int64 [input]
+    rounds_inputs: bool = False  # to FP8, token by token; there is then one group
+
+    def select(self, outputs: slice, inputs: slice = slice(None)) -> "Quantized":
+        return replace(
+            self,
+            codes=self.codes[outputs, inputs],
+            scales=self.scales[outputs],
+            zeros=self.zeros[outputs],
+            groups=self.groups[inputs],
+        )
+
+    def padded(self, outputs: int) -> "Quantized":
+        """With rows of zeros below."""
+        below = 0, 0, 0, outputs - len(self.codes)
+        codes, scales, zeros = (F.pad(t, below) for t in (self.codes, self.scales, self.zeros))
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
+
+    def stacks_with(self, other: "Quantized") -> bool:
+        first, second = ((m.kind, m.rounds_inputs, m.scales.shape[1]) for m in (self, other))
+        return first == second and torch.equal(self.groups, other.groups)
+
+    def dequantize(self) -> Tensor:
+        values = code_values(self.kind, self.codes.device)[self.codes.int()]
+        return (values - self.zeros[:, self.groups]) * self.scales[:, self.groups]
+
+
+def code_values(kind: Kind, device: torch.device) -> Tensor:
+    if kind in TABLES:
+        return torch.tensor(TABLES[kind], device=device)
+    codes = torch.arange(2 ** BITS[kind], device=device).to(torch.uint8)
+    return (codes.view(torch.float8_e4m3fn) if kind == "fp8" else codes).float()
+
+
+def even_groups(inputs: int, size: int, device: torch.device) -> Tensor:
+    """The last group may be short."""
+    return torch.arange(inputs, device=device) // size
+
+
+def stack(parts: Sequence[Quantized]) -> Quantized:
+    return replace(
+        parts[0],
+        codes=torch.cat([part.codes for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        zeros=torch.cat([part.zeros for part in parts]),
+    )
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A matrix whose columns are sorted by group, and padded into equal runs with a scale each.
+
+    This hides act-order, short groups and groups that straddle ranks from the products.
+    """
+
+    length: int
+    codes: Tensor  # [output, run * length]
+    scales: Tensor  # [output, run]
+    zeros: Tensor
+    order: Tensor | None  # each column's input, or -1; None if only the end is padded
+
+
+def in_runs(matrix: Quantized, multiple: int = 1) -> Runs:
+    """Pads the columns to a `multiple`, which is a power of two."""
+    groups, inputs = matrix.groups.cpu().sort(stable=True)
+    present, sizes = groups.unique_consecutive(return_counts=True)
+
+    def bits(length: int) -> int:
+        return int((-(-sizes // length)).sum()) * (length * BITS[matrix.kind] + 32)
+
+    length = min(RUN_LENGTHS, key=bits)
+    run_counts = -(-sizes // length)
+    padding = run_counts * length - sizes
+    places = torch.arange(len(inputs)) + (padding.cumsum(0) - padding).repeat_interleave(sizes)
+    width = -(-int(run_counts.sum()) * length // multiple) * multiple
+    run_groups = present.repeat_interleave(run_counts)
+    run_groups = F.pad(run_groups, (0, width // length - len(run_groups))).to(matrix.codes.device)
+
+    if torch.equal(places, inputs):
+        order, codes = None, F.pad(matrix.codes, (0, width - len(inputs)))
+    else:
+        order = torch.full((width,), -1).index_put_((places,), inputs).to(matrix.codes.device)
+        codes = matrix.codes[:, order]
+    return Runs(length, codes, matrix.scales[:, run_groups], matrix.zeros[:, run_groups], order)

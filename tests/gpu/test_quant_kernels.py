@@ -1,0 +1,85 @@
+"""The quantized products on a GPU: right, and with the same bits for any number of rows."""
+
+import dataclasses
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tailrace.models.ops.cuda import CudaOps
+from tailrace.models.ops.cuda.chip import Chip
+from tailrace.models.ops.reference import ReferenceOps
+from tests.quant.matrices import KINDS, random_matrix, relative_error
+
+pytestmark = pytest.mark.gpu
+
+GPU = torch.device("cuda")
+HEIGHTS = [1, 3, 16, 17, 32, 64, 144, 256, 512, 1024]
+LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+ODD = [(4672, 4544), (576, 1536), (72, 100)]
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    yield request.param
+    torch.cuda.empty_cache()
+
+
+def check(matrix, dtype, tolerance, biased=False, chip=None):
+    outputs, inputs = matrix.codes.shape
+    x = torch.randn(2048, inputs, device=GPU, dtype=dtype)
+    bias = torch.randn(outputs, device=GPU, dtype=dtype) if biased else None
+    linear = CudaOps(GPU, dtype, chip).quantized_linear(matrix, bias)
+    whole = linear(x)
+    wanted = ReferenceOps(GPU, dtype).quantized_linear(matrix, bias)(x[::32].float())
+    assert relative_error(whole[::32], wanted) < tolerance
+    assert [n for n in HEIGHTS if not torch.equal(linear(x[-n:].clone()), whole[-n:])] == []
+
+
+@pytest.mark.parametrize("shape", LLAMA_8B + ODD, ids=str)
+def test_int4_in_real_shapes(shape, dtype):
+    check(random_matrix("int4", *shape, 128, GPU), dtype, 1.5 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind(kind, dtype):
+    check(random_matrix(kind, 4096, 4096, 64, GPU), dtype, 1.5 * torch.finfo(dtype).eps, True)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_a_rank_of_an_act_order_matrix(kind, dtype):
+    matrix = random_matrix(kind, 4096, 4096, 128, GPU, shuffled=True)
+    check(matrix.select(slice(None), slice(2048, None)), dtype, 1.5 * torch.finfo(dtype).eps)
+
+
+def test_the_layout_for_ampere(dtype):
+    chip = dataclasses.replace(Chip.of(GPU), copy_engine=False)
+    check(
+        random_matrix("int4", 4096, 4096, 32, GPU), dtype, torch.finfo(dtype).eps * 1.5, chip=chip
+    )
+
+
+@pytest.mark.parametrize("shape", LLAMA_8B + ODD, ids=str)
+def test_fp8_with_rounded_inputs(shape, dtype):
+    """FP8 tensor cores keep fewer bits of a sum than float32 has."""
+    if not Chip.of(GPU).copy_engine:
+        pytest.skip("needs Hopper")
+    matrix = random_matrix("fp8", *shape, shape[1], GPU, rounds_inputs=True)
+    check(matrix, dtype, 0.02, biased=shape in ODD)
+
+
+def test_segments_add_up_alike_in_every_replay():
+    linear = CudaOps(GPU, torch.bfloat16).quantized_linear(
+        random_matrix("int4", 4096, 4096, 128, GPU), None
+    )
+    x = torch.randn(1024, 4096, device=GPU, dtype=torch.bfloat16)
+    wanted, rows, graph = linear(x), x[:4].clone(), torch.cuda.CUDAGraph()
+    linear(rows)
+    with torch.cuda.graph(graph):
+        got = linear(rows)
+    for start in range(0, 1024, 4):
+        rows.copy_(x[start : start + 4])
+        graph.replay()
+        assert torch.equal(got, wanted[start : start + 4])
