@@ -1,6 +1,7 @@
 """The engine in your own process."""
 
 import dataclasses
+import logging
 import os
 import weakref
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
@@ -46,6 +47,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        _log_to_stderr_unless_configured()
         self._background = Background(os.fspath(model), EngineSettings.from_options(settings))
         self._close = weakref.finalize(self, self._background.close)  # at exit, at the latest
 
@@ -109,6 +111,13 @@ class LLM:
     def _answer(self, bodies: Sequence[GenerationRequest]) -> list[Result]:
         replies = self._background.call(_answer_all(self._background.service, bodies))
         return [_result(choice) for reply in replies for choice in reply["choices"]]
+
+
+def _log_to_stderr_unless_configured() -> None:
+    log = logging.getLogger(__package__)
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(log.level or logging.INFO)
 
 
 async def _answer_all(service: Service, bodies: Sequence[GenerationRequest]) -> list[Json]:

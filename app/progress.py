@@ -14,9 +14,9 @@ class ProgressDisplay:
     def __init__(self, quiet_seconds: float = 0) -> None:
         """Work that ends within `quiet_seconds` shows nothing."""
         self._quiet_until = time.monotonic() + quiet_seconds
-        console = Console(stderr=True)
         self._bars: Progress | None = None
-        if console.is_terminal or console.is_jupyter:
+        if sys.stderr.isatty():  # not in a notebook, where Rich's bars need widgets
+            console = Console(stderr=True)
             columns = *Progress.get_default_columns(), MofNCompleteColumn()
             self._bars = Progress(*columns, console=console, redirect_stdout=False)
         self._tasks: dict[str, TaskID] = {}

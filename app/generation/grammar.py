@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..errors import RequestError
-from ..text.constraints import Constraint
+from ..text.constraints import Constraint, check_size
 from ..text.markers import CALL_END, CALL_START, THOUGHT_MARKERS
 from ..text.tokenizer import Tokenizer
 
-MAX_GRAMMAR_BYTES = 2**20
 MAX_COMPILE_SECONDS = 10
 _CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -26,6 +25,7 @@ _HEADER = '%llguidance {"no_forcing": true}\nstart: '
 _SAFE_BYTES = 2**13
 _TRIAL = f"""
 import signal, sys, threading, llguidance
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 signal.alarm({MAX_COMPILE_SECONDS})
 threading.stack_size(2**21)
 arguments = llguidance.LLTokenizer("byte"), sys.stdin.buffer.read().decode()
@@ -83,8 +83,7 @@ class GrammarCompiler:
 
     def _build_matcher(self, source: str) -> LLMatcher:
         encoded = source.encode()
-        if len(encoded) > MAX_GRAMMAR_BYTES:
-            raise ValueError(f"it is over {MAX_GRAMMAR_BYTES // 2**20} MiB")
+        check_size(encoded)
         if len(encoded) > _SAFE_BYTES and not _survives_trial(encoded):
             raise ValueError("it is too complex to compile")
         matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)

@@ -1,13 +1,16 @@
 """What an output must look like, written as grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from llguidance import regex_to_lark
 
 from .markers import CALL_END, CALL_START, THINK_END, THINK_START
+
+MAX_GRAMMAR_BYTES = 2**20
 
 # With more freedom than one space, a model that is denied its next word pads for ever.
 _JSON_STYLE = {"whitespace_pattern": " ", "coerce_one_of": True}
@@ -34,8 +37,14 @@ class Constraint:
         return Constraint(lambda: f"one | other\none: {self.write()}\nother: {write()}", self.param)
 
 
+def check_size(encoded: bytes) -> None:
+    if len(encoded) > MAX_GRAMMAR_BYTES:
+        raise ValueError(f"it is over {MAX_GRAMMAR_BYTES // 2**20} MiB")
+
+
 def json_value(schema: dict[str, Any], lenient: bool = False) -> str:
     """`lenient` passes over the keywords that cannot be enforced."""
+    check_size(msgspec.json.encode(schema))  # `json` would hold the GIL far longer over a huge one
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
 
 
@@ -44,7 +53,8 @@ def regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'd')}/"
 
 
-def one_of(texts: Iterable[str]) -> str:
+def one_of(texts: list[str]) -> str:
+    check_size(msgspec.json.encode(texts))
     return "CHOICE\nCHOICE: " + " | ".join(map(_literal, texts))
 
 
