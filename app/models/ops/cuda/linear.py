@@ -71,17 +71,7 @@ class Tile:
 
 
 _MANY_ROWS_TILE = Tile(128, 128, 64, 3, 8)
-
-
-def _few_rows_tile(outputs: int, chip: Chip) -> Tile:
-    """Few rows are bound by memory, so what counts is to keep every processor's loads in flight."""
-    if chip.shared_memory < 160_000:
-        return Tile(FEW_ROWS, 32, 128, 5, 2)
-    if outputs <= 32 * chip.processors:
-        return Tile(FEW_ROWS, 32, 256, 5, 2)
-    if outputs <= 64 * chip.processors:
-        return Tile(FEW_ROWS, 64, 128, 5, 4)
-    return Tile(FEW_ROWS, 16, 512, 4, 2)
+_FEW_ROWS_STAGE_BYTES = (FEW_ROWS + 64) * 128 * 2
 
 
 def one_pass_product(x: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile) -> Tensor:
@@ -116,18 +106,20 @@ class _Shape:
 
 class Products:
     def __init__(self, chip: Chip) -> None:
-        self._chip = chip
+        # Few rows are bound by memory, so what counts is how many loads are in flight.
+        self._tile = Tile(FEW_ROWS, 64, 128, min(8, chip.shared_memory // _FEW_ROWS_STAGE_BYTES), 4)
         self.shapes: dict[tuple[torch.Size, bool], _Shape] = {}
 
     def build(self, weight: Tensor, bias: Tensor | None) -> Linear:
         biased = bias is not None
-        fresh = _Shape(weight, biased, _few_rows_tile(len(weight), self._chip), set())
+        fresh = _Shape(weight, biased, self._tile, set())
         return partial(
             _multiply, self.shapes.setdefault((weight.shape, biased), fresh), weight, bias
         )
 
     def prepare(self, row_counts: Sequence[int]) -> None:
-        torch.backends.cuda.preferred_blas_library("cublaslt")
+        if torch.backends.cuda.preferred_blas_library().name != "Cublaslt":
+            torch.backends.cuda.preferred_blas_library("cublaslt")
         matmul, no_split_k = torch.backends.cuda.matmul, (False, False)
         matmul.allow_bf16_reduced_precision_reduction = no_split_k
         matmul.allow_fp16_reduced_precision_reduction = no_split_k
