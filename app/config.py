@@ -87,6 +87,11 @@ class EngineSettings(Settings):
         None, "Size of the cache in tokens. Default: from free memory.", minimum=1
     )
     enable_prefix_caching: bool = flag(True, "Reuse the cache of prompts that start alike.")
+    step_timeout: float | None = flag(
+        None,
+        "Seconds after which a step counts as hung. Default: 60 on a GPU, 600 on a CPU.",
+        minimum=0.001,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,6 +107,7 @@ class ServerSettings(Settings):
     cors_origin: list[str] | None = flag(
         None, "An origin whose pages may call the API, or *. May be repeated.", "--allowed-origins"
     )
+    drain_timeout: float = flag(30.0, "Seconds that SIGTERM leaves open requests.", minimum=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
