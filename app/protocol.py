@@ -7,6 +7,7 @@ import msgspec
 from .config import EngineSettings
 
 MAX_TOP_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024  # in a logit bias, and in stop ids
 NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banned
 
 

@@ -1,24 +1,25 @@
 """One rank's process: load the model, then run the steps that the front process plans."""
 
+import ctypes
 import gc
 import os
+import signal
 import socket
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
-
-import torch
+from typing import TYPE_CHECKING
 
 from .errors import StartupError
-from .models.runner import Runner
-from .models.startup import load_runner
 from .protocol import (
     HEADER,
+    Admission,
     Failed,
     FromWorker,
     Masks,
+    Sampling,
     Start,
     StepPlan,
     StepResult,
@@ -27,12 +28,18 @@ from .protocol import (
     to_worker,
 )
 
+if TYPE_CHECKING:
+    from .models.runner import Runner
+
+_PR_SET_PDEATHSIG = 1
+
 
 class Channel:
     """The socket to the front process, served by threads so that the step loop never waits."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)  # a compiler that we start must not keep it open
         self.inbox: SimpleQueue[ToWorker] = SimpleQueue()
         self.results: SimpleQueue[Callable[[], StepResult]] = SimpleQueue()
         for loop in (self._receive, self._send_results):
@@ -64,7 +71,7 @@ def _exit_after(loop: Callable[[], None]) -> None:
     os._exit(0)
 
 
-def _run_steps(channel: Channel, runner: Runner, reports: bool) -> None:
+def _run_steps(channel: Channel, runner: "Runner", reports: bool) -> None:
     while True:
         plan = channel.inbox.get()
         assert isinstance(plan, StepPlan)
@@ -76,21 +83,36 @@ def _run_steps(channel: Channel, runner: Runner, reports: bool) -> None:
             channel.results.put(result)
 
 
-@torch.inference_mode()
+def _try_a_step(runner: "Runner") -> None:
+    """Ready means that steps work, so that a later crash can be laid at a request's door."""
+    admission = Admission(0, [0], 1, Sampling(), source=[0])
+    plan = StepPlan([admission], rows=[0], starts=[0], counts=[1], sampled=[0])
+    runner.sample(runner.forward(plan), {})()
+
+
 def _serve() -> None:
     channel = Channel(int(sys.argv[1]))
+    os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"  # choosing it later prints a warning
+    import torch  # takes seconds, during which the channel already watches the front process
+
+    from .models.startup import load_runner
+
     start = channel.inbox.get()
     assert isinstance(start, Start)
     leads = start.rank == 0
-    try:
-        runner, ready = load_runner(start, channel.send if leads else lambda _: None)
-    except StartupError as error:
-        channel.send(Failed(str(error)))
-        return
-    gc.freeze()  # a full collection over torch's objects would stall a step
-    channel.send(ready)
-    _run_steps(channel, runner, reports=leads)
+    with torch.inference_mode():
+        try:
+            runner, ready = load_runner(start, channel.send if leads else lambda _: None)
+            _try_a_step(runner)
+        except StartupError as error:
+            channel.send(Failed(str(error)))
+            threading.Event().wait()  # exiting would make the other ranks fail noisily too
+        gc.freeze()  # a full collection over torch's objects would stall a step
+        channel.send(ready)
+        _run_steps(channel, runner, reports=leads)
 
 
 def main() -> None:
+    if sys.platform == "linux":  # a worker that is frozen would never see its socket close
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _exit_after(_serve)

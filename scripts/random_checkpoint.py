@@ -25,8 +25,8 @@ SHAPES = {
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
     | {"tie_word_embeddings": True},
     "falcon-7b": {"model_type": "falcon"},
-    "starcoder-7b": {"model_type": "gpt_bigcode", "vocab_size": 49152, "n_positions": 8192}
-    | {"n_embd": 4096, "n_head": 32, "n_layer": 42},
+    "starcoder": {"model_type": "gpt_bigcode", "vocab_size": 49152, "n_positions": 8192}
+    | {"n_embd": 6144, "n_head": 48, "n_layer": 40},
     "t5-large": {"model_type": "t5", "d_model": 1024, "d_ff": 2816, "num_heads": 16}
     | {"num_layers": 24, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0},
 }

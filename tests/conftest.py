@@ -7,8 +7,8 @@ import torch
 from tests.support import tiny
 from tests.support.server import SMOLLM, Server
 
-# Tests run many processes on few cores, where threads that spin starve each other.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Tests run many processes on few cores, where their threads would starve each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

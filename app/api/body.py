@@ -17,11 +17,11 @@ from pydantic import (
 )
 
 from ..errors import BodyTooLargeError, RequestError
+from .json_limits import check_structure
 
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_DEPTH = 64
 _INLINE_BYTES = 2**16  # larger bodies are parsed on a thread
 
 
@@ -96,14 +96,11 @@ async def read_with(request: Request, check: Callable[[Json], T]) -> T:
 
 
 def parse(body: bytes | bytearray) -> Json:
+    check_structure(body)
     try:
         data = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
     except ValueError as error:
-        if "recursion limit" in str(error):
-            raise _too_deep() from None
         raise RequestError(f"The request is not valid JSON: {error}.") from None
-    if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
-        _check_depth(data)
     if not isinstance(data, dict):
         raise RequestError("The request must be a JSON object.")
     return data
@@ -119,17 +116,3 @@ def validate(data: Json, schema: type[S]) -> S:
         path = ".".join(str(part)[:40] for part in first["loc"])
         problem = first["msg"].removeprefix("Value error, ")
         raise RequestError(f"{path}: {problem}.", path.partition(".")[0]) from None
-
-
-def _check_depth(data: object) -> None:
-    level = [data]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, list | dict)]
-        if not containers:
-            return
-        level = [child for c in containers for child in (c.values() if isinstance(c, dict) else c)]
-    raise _too_deep()
-
-
-def _too_deep() -> RequestError:
-    return RequestError(f"The JSON is nested more than {MAX_DEPTH} levels deep.")

@@ -1,5 +1,6 @@
 """The outer object of OpenAI-style replies and chunks."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
@@ -8,6 +9,8 @@ from ..generation.choice import Choice
 from ..generation.generation import Generation
 from .body import Json, Schema
 from .responses import event
+
+_INLINE_ENTRIES = 2**13  # a reply with more tokens and alternatives is rendered on a thread
 
 
 class StreamOptions(Schema):
@@ -34,7 +37,9 @@ class Envelope:
         }
 
     async def whole(self) -> Json:
-        choices = [self._render(choice) for choice in await self._generation.results()]
+        entries = map(self._render, await self._generation.results())
+        large = self._generation.backlog > _INLINE_ENTRIES
+        choices = await asyncio.to_thread(lambda: list(entries)) if large else list(entries)
         return self._head | {"choices": choices, "usage": self._usage()}
 
     async def stream(self, options: StreamOptions) -> AsyncIterator[bytes]:

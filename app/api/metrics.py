@@ -39,6 +39,7 @@ class _EngineCollector(Collector):
         yield counter("num_preemptions", "Sequences sent back to wait.", scheduler.preemptions)
         yield counter("prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries)
         yield counter("prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hits)
+        yield counter("worker_restarts", "Recoveries from a lost worker.", stats.restarts)
         finished = CounterMetricFamily(
             _PREFIX + "request_success",
             "Sequences that ran to their end.",

@@ -1,5 +1,6 @@
 """JSON replies and server-sent events, encoded with msgspec."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 
@@ -12,6 +13,8 @@ from ..errors import EngineError, TailraceError
 log = logging.getLogger(__name__)
 
 DONE = b"data: [DONE]\n\n"
+_KEEP_ALIVE = b": keep-alive\n\n"
+_KEEP_ALIVE_SECONDS = 0.5
 
 
 def json_response(
@@ -41,13 +44,28 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        failure = b""
+        failure, writes = b"", 0
+
+        async def keep_alive() -> None:
+            """Proxies and clients drop a stream that is silent in a queue or during a restart."""
+            while True:
+                before = writes
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                if writes == before:
+                    await send(
+                        {"type": "http.response.body", "body": _KEEP_ALIVE, "more_body": True}
+                    )
+
+        comments = asyncio.create_task(keep_alive())
         try:
             async for data in self._events:
+                writes += 1
                 await send({"type": "http.response.body", "body": data, "more_body": True})
         except TailraceError as error:
             failure = event(self._describe(error))
         except Exception:
             log.exception("A stream failed")
             failure = event(self._describe(EngineError("Internal error; see the server's log.")))
+        finally:
+            comments.cancel()
         await send({"type": "http.response.body", "body": failure + self._closing})

@@ -11,6 +11,7 @@ from ..generation.generation import Generation
 from ..generation.options import MAX_CHOICES, MAX_STOP_STRINGS, Options
 from ..generation.prompts import Prompt
 from ..generation.service import Service
+from ..protocol import MAX_LISTED_TOKENS
 from ..text.constraints import Constraint
 from .body import Schema
 from .envelope import Envelope, StreamOptions
@@ -52,10 +53,12 @@ class GenerationRequest(Schema):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict, max_length=MAX_LISTED_TOKENS
+    )
 
     stop: StopStrings = Field(default_factory=list)
-    stop_token_ids: TokenIds = Field(default_factory=list)
+    stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from .application import create_app
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 30
+_FLUSH_SECONDS = 2  # for the last events to reach their readers
 
 
 class _Server(uvicorn.Server):
@@ -26,7 +27,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve(service: Service, settings: ServerSettings, listener: socket.socket) -> None:
-    """SIGTERM lets open requests finish; Ctrl-C does not. Raises EngineError if a worker fails."""
+    """SIGTERM drains, and Ctrl-C does not. Raises EngineError if the workers cannot come back."""
     config = uvicorn.Config(
         create_app(service, settings),
         http="httptools",
@@ -37,17 +38,30 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
         server_header=False,
         backlog=4096,
         timeout_keep_alive=75,  # longer than clients keep idle connections, so they close first
-        timeout_graceful_shutdown=_GRACE_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
     server, engine = _Server(config), asyncio.create_task(service.engine.run())
 
+    terminated = asyncio.Event()
+
+    async def drain_when_terminated() -> None:
+        await terminated.wait()
+        log.info("Finishing the open requests, for at most %g s.", settings.drain_timeout)
+        deadline = loop.time() + settings.drain_timeout
+        await service.engine.drain(settings.drain_timeout)
+        config.timeout_graceful_shutdown = max(_FLUSH_SECONDS, int(deadline - loop.time()))
+        engine.cancel()
+
     def stop_listening(*_: object) -> None:
         server.should_exit = True
+        draining.cancel()
 
+    draining = asyncio.create_task(drain_when_terminated())
     engine.add_done_callback(stop_listening)
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, stop_listening)
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
     loop.add_signal_handler(signal.SIGINT, engine.cancel)
+    _allow_many_connections()
     gc.freeze()  # a full collection over start-up's objects would stall every stream
     listener.listen(config.backlog)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -56,3 +70,11 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
     engine.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await engine
+
+
+def _allow_many_connections() -> None:
+    """A shell's usual limit of 1,024 descriptors is below the default queue."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**16 if most == resource.RLIM_INFINITY else most
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))

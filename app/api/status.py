@@ -28,8 +28,9 @@ async def retrieve_model(request: Request, model: str) -> Response:
 @router.get("/health")
 async def health(request: Request) -> Response:
     """200 while requests can be served, else 503."""
-    if failure := service_of(request).engine.failure:
-        raise EngineError(str(failure))
+    engine = service_of(request).engine
+    if engine.failure or engine.recovering:
+        raise EngineError(engine.failure or "The workers are restarting.")
     return json_response({"status": "ok"})
 
 

@@ -3,11 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from itertools import islice
 
-from ..errors import TailraceError
+from ..errors import RequestError, TailraceError
 from ..scheduler.engine import Engine
 from .choice import Choice
 from .options import Options
+from .prompts import Prompt
+from .wakeups import Wakeups
+
+MAX_BACKLOG = 2**22  # tokens and alternatives that a request may hold for its reader
+_CHOICES_PER_UPDATE = 16
 
 
 @dataclass(frozen=True)
@@ -20,10 +26,17 @@ class Usage:
 class Generation:
     """Whoever starts one must call `cancel` when it loses interest; after the end that is free."""
 
-    def __init__(self, engine: Engine, options: Options) -> None:
+    def __init__(
+        self, engine: Engine, wakeups: Wakeups, options: Options, prompts: list[Prompt]
+    ) -> None:
         self.options = options
+        self._entries_per_token = 1 + (options.logprobs or 0)
+        scored = sum(len(prompt.token_ids) for prompt in prompts) * options.prompt_logprobs
+        self.backlog = scored * options.candidates * self._entries_per_token
+        if self.backlog > MAX_BACKLOG:
+            raise _too_much_output()
         self.choices: list[Choice] = []  # each prompt's candidates in turn
-        self._engine = engine
+        self._engine, self._wakeups = engine, wakeups
         self._changed: dict[Choice, None] = {}
         self._finished = 0
         self._error: TailraceError | None = None
@@ -31,14 +44,15 @@ class Generation:
         self._streaming = False
 
     def notify(self, choice: Choice) -> None:
-        if choice.error:
-            self._error = choice.error
+        self.backlog += self._entries_per_token
+        if choice.error or self.backlog > MAX_BACKLOG:
+            self._error = choice.error or _too_much_output()
             self.cancel()
         else:
             self._changed[choice] = None
             self._finished += choice.finish_reason is not None
         if self._streaming or self._error or self._done:
-            self._wake.set()
+            self._wakeups.add(self._wake)
 
     def cancel(self) -> None:
         for choice in self.choices:
@@ -52,8 +66,15 @@ class Generation:
         self._streaming = True
         while True:
             if self._changed:
-                changed, self._changed = self._changed, {}
-                yield list(changed)
+                changed = list(islice(self._changed, _CHOICES_PER_UPDATE))
+                for choice in changed:
+                    del self._changed[choice]
+                self.backlog = (
+                    self.backlog * len(self._changed) // (len(self._changed) + len(changed))
+                )
+                yield changed
+                if self._changed:
+                    await asyncio.sleep(0)
             elif self._error:
                 raise self._error
             elif self._done:
@@ -90,3 +111,10 @@ class Generation:
     @property
     def _done(self) -> bool:
         return self._finished == len(self.choices)
+
+
+def _too_much_output() -> RequestError:
+    return RequestError(
+        f"A request may hold {MAX_BACKLOG:,} tokens and alternatives that have not been read; "
+        "ask for fewer choices or logprobs, or stream and keep reading."
+    )

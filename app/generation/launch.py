@@ -9,7 +9,7 @@ from ..config import EngineSettings
 from ..hub import fetch_model
 from ..progress import ProgressDisplay
 from ..scheduler.engine import Engine
-from ..scheduler.supervisor import Ranks
+from ..scheduler.supervisor import Supervisor
 from ..text.chat_template import ChatTemplate
 from ..text.tokenizer import Tokenizer
 from .grammar import GrammarCompiler
@@ -30,30 +30,30 @@ class Launch:
 
     def __enter__(self) -> Self:
         self._began = time.monotonic()
-        self._ranks = Ranks(self._settings.tensor_parallel_size)
+        self._workers = Supervisor(self._settings)
         try:
             self._folder = fetch_model(self._model, self._settings)
             self._tokenizer = Tokenizer.load(self._folder, self._settings.trust_remote_code)
             self._defaults = Defaults.read(self._folder, self._tokenizer)
-            self._ranks.load(self._folder, self._settings, self._tokenizer.size)
+            self._workers.load(self._folder, self._tokenizer.size)
             self._template = ChatTemplate.load(
                 self._folder, self._tokenizer, self._settings.chat_template
             )
             self._grammars = GrammarCompiler(self._tokenizer, self._defaults.eos_ids)
         except BaseException:
-            self._ranks.close()
+            self._workers.close()
             raise
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._ranks.close()
+        self._workers.close()
 
     async def ready(self) -> Service:
         """The caller must keep `service.engine.run()` going for as long as it serves."""
         with ProgressDisplay() as display:
-            info = await self._ranks.wait_until_ready(
+            info = await self._workers.wait_until_ready(
                 lambda p: display.show(p.task, p.done, p.total)
             )
         log.info(
@@ -77,5 +77,5 @@ class Launch:
             template=self._template,
             grammars=self._grammars,
             info=info,
-            engine=Engine(self._ranks, info, self._settings),
+            engine=Engine(self._workers, info, self._settings),
         )

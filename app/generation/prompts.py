@@ -8,6 +8,7 @@ from ..errors import RequestError, excerpt
 from ..text.tokenizer import Tokenizer
 
 _INLINE_CHARACTERS = 1024  # encoding less than this is quicker than handing it to a thread
+_MAX_CHARACTERS = 2**20  # the tokenizer needs hundreds of bytes for each
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,18 @@ class PromptEncoder:
     max_len: int
     bos_id: int | None
 
+    @property
+    def _most_characters(self) -> int:
+        """No longer text can fit the context, so a huge one need never be tokenized."""
+        return (self.max_len + 8) * self.tokenizer.longest_token
+
     async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
             return self.tokenizer.encode(text, add_special_tokens)
+        if len(text) > (limit := max(_MAX_CHARACTERS, self._most_characters)):
+            raise RequestError(
+                f"A text may have {limit:,} characters, not {len(text):,}.", "prompt"
+            )
         return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
 
     async def encode(
@@ -75,8 +85,7 @@ class PromptEncoder:
     async def _encode_text(
         self, text: str, add_special_tokens: bool, truncate: int | None, param: str
     ) -> list[int]:
-        # No text longer than this can fit, so a huge one is never tokenized.
-        most_characters = (self.max_len + 8) * self.tokenizer.longest_token
+        most_characters = self._most_characters
         if len(text) > most_characters and not truncate:
             raise too_long(f"the prompt has {len(text)} characters", self.max_len, param)
         ids = await self.tokenize(text[-most_characters:], add_special_tokens)

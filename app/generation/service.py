@@ -23,6 +23,7 @@ from .grammar import GrammarCompiler
 from .guide import Endings, Guide
 from .options import MAX_CHOICES, Defaults, Options, noise_key
 from .prompts import Prompt, PromptEncoder, check_ids, too_long
+from .wakeups import Wakeups
 
 
 class Service:
@@ -46,6 +47,7 @@ class Service:
         self.prompts = PromptEncoder(
             tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
         )
+        self._wakeups = Wakeups()
         self.created = int(time.time())
 
     def check_model(self, name: str | None) -> None:
@@ -81,7 +83,7 @@ class Service:
         sampling = self.defaults.resolve(options, self.info.vocab_size)
         if options.min_tokens and len(sampling.stop_ids) >= self.info.vocab_size:
             raise RequestError("stop_token_ids leaves no token for min_tokens.", "stop_token_ids")
-        generation = Generation(self.engine, options)
+        generation = Generation(self.engine, self._wakeups, options, prompts)
         skipped, grammar = options.skipped_ids(self.tokenizer), options.grammar
         endings = grammar and Endings.of(options, self.defaults.eos_ids)
         for prompt in prompts:
@@ -98,7 +100,7 @@ class Service:
             )
             for sample in range(options.candidates):
                 seq = Sequence(
-                    tokens[:],
+                    tokens,
                     max_tokens,
                     msgspec.structs.replace(sampling, noise_key=noise_key(seed, sample)),
                     BlockTable(options.cache_salt.encode()),

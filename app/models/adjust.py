@@ -23,18 +23,12 @@ def adjust(
 ) -> None:
     """Change float32 `scores` in place. Row i follows `lengths[i]` tokens of row `rows[i]`."""
     samplings = [table.sampling[row] for row in rows]
-    produced = lengths - table.prompt_lens[rows]
-    cells: list[int] = []
-    amounts: list[float] = []
-    for index, sampling in enumerate(samplings):
-        bias = sampling.logit_bias
-        if produced[index] < sampling.min_tokens:
-            bias = bias | dict.fromkeys(sampling.stop_ids, -np.inf)
-        cells += (index * scores.shape[1] + token for token in bias if token < scores.shape[1])
-        amounts += (amount for token, amount in bias.items() if token < scores.shape[1])
-    if cells:
-        biases = ops.upload(np.array(amounts, np.float32))
-        scores.view(-1)[ops.upload(np.array(cells, np.int64))] += biases
+    early = lengths - table.prompt_lens[rows] < [sampling.min_tokens for sampling in samplings]
+    biases = [table.biases[row][phase] for row, phase in zip(rows, early.tolist(), strict=True)]
+    if len(joined := np.concatenate(biases)):
+        owners = np.arange(len(rows)).repeat(list(map(len, biases)))
+        cells = ops.upload(owners * scores.shape[1] + joined["token"])
+        scores.view(-1)[cells] += ops.upload(joined["amount"].copy())
     if any(map(has_penalties, samplings)):
         _penalize(ops, table, scores, rows, lengths, samplings)
     if masks:

@@ -4,11 +4,15 @@ from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..protocol import Sampling, StepPlan
 from .batch import Packing, pack
 from .ops.base import DRAW, Limits, Ops
 from .ops.tiles import unroll
+
+Biases = NDArray[np.void]
+_BIAS = np.dtype([("token", np.int64), ("amount", np.float32)])
 
 
 class TokenRows:
@@ -37,11 +41,13 @@ class TokenRows:
 class Rows(TokenRows):
     """With each sequence's sampling settings."""
 
-    def __init__(self, ops: Ops, limits: Limits) -> None:
+    def __init__(self, ops: Ops, limits: Limits, vocab_size: int) -> None:
         super().__init__(ops, limits)
+        self._vocab_size = vocab_size
         self.draws = np.zeros(limits.sequences, DRAW)
         self.prompt_lens = np.zeros(limits.sequences, np.int32)
         self.sampling = [Sampling()] * limits.sequences
+        self.biases = [_biases(Sampling(), 0)] * limits.sequences
 
     def update(self, plan: StepPlan) -> None:
         for row, first, blocks in plan.new_blocks:
@@ -51,5 +57,16 @@ class Rows(TokenRows):
             key = np.array([s.noise_key], np.uint64).view(np.int32)
             self.draws[row] = *key, 0, s.top_k, s.temperature, s.top_p, s.min_p, s.typical_p
             self.prompt_lens[row], self.sampling[row] = admission.prompt_len, s
+            self.biases[row] = _biases(s, self._vocab_size)
         if plan.admissions:
             self.set_tokens([a.row for a in plan.admissions], [a.tokens for a in plan.admissions])
+
+
+def _biases(sampling: Sampling, vocab_size: int) -> tuple[Biases, Biases]:
+    """What to add to the logits after `min_tokens`, and before."""
+    bans = dict.fromkeys(sampling.stop_ids if sampling.min_tokens else (), -np.inf)
+    later, early = (
+        np.array([item for item in bias.items() if item[0] < vocab_size], _BIAS)
+        for bias in (sampling.logit_bias, sampling.logit_bias | bans)
+    )
+    return later, early

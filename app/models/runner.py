@@ -35,7 +35,7 @@ class Runner(ABC):
         self, ops: Ops, limits: Limits, head: Callable[[Tensor], Tensor], tokenizer_size: int
     ) -> None:
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
-        self.table = Rows(ops, limits)
+        self.table = Rows(ops, limits, tokenizer_size)
         self.draw_sizes = Buckets(max(limits.sequences, SCORING_ROWS), ops.pads_rows)
         self._sampler = Sampler(head, ops, self.table, self.draw_sizes, tokenizer_size)
 

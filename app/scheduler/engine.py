@@ -1,22 +1,28 @@
-"""The asyncio loop around the scheduler. It keeps two steps in flight."""
+"""The asyncio loop around the scheduler. It keeps two steps in flight, and outlives the workers."""
 
 import asyncio
+import contextlib
+import logging
 import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
 from ..config import EngineSettings
-from ..errors import EngineError, OverloadedError, TailraceError
+from ..errors import EngineError, OverloadedError, RequestError, TailraceError
 from ..kv_cache.manager import CacheManager
 from ..protocol import NO_TOKEN, Logprobs, Masks, Ready, StepResult
 from .scheduler import FinishReason, Scheduler, Step
 from .sequence import Sequence
 from .stats import Stats
-from .supervisor import Ranks
+from .supervisor import Supervisor, WorkerLostError
+from .suspects import Suspects
+
+log = logging.getLogger(__name__)
 
 STEPS_IN_FLIGHT = 2
-NO_TOKEN_MESSAGE = (
+_SHUTTING_DOWN = "The server is shutting down."
+_NO_TOKEN = (
     "No token could be sampled: the request bans every token, or the model's logits are not "
     "finite (if it runs in float16, try --dtype bfloat16)."
 )
@@ -31,7 +37,7 @@ class Listener(Protocol):
     def on_error(self, error: TailraceError) -> None: ...
 
     def allowed_tokens(self) -> bytes:
-        """The mask for the next token of a constrained sequence."""
+        """The mask for the next token of a constrained sequence. May be asked for twice."""
 
 
 @dataclass(slots=True)
@@ -42,65 +48,123 @@ class _Client:
 
 
 class Engine:
-    def __init__(self, ranks: Ranks, ready: Ready, settings: EngineSettings) -> None:
+    def __init__(self, workers: Supervisor, ready: Ready, settings: EngineSettings) -> None:
         cache = CacheManager(ready.num_blocks, ready.block_size, ready.reuses_prefixes)
         self.scheduler = Scheduler(cache, settings.max_num_seqs, ready.token_budget)
         self.stats = Stats()
-        self.failure: EngineError | None = None
-        self._ranks = ranks
-        self._capacity = settings.max_num_seqs + settings.max_waiting_requests
-        self._max_waiting = settings.max_waiting_requests
+        self.recovering = False  # requests queue meanwhile
+        self.failure: str | None = None  # why requests are refused, from now on
+        self._workers, self._settings = workers, settings
         self._clients: dict[Sequence, _Client] = {}
         self._in_flight: deque[Step] = deque()
+        self._suspects = Suspects()
         self._launch_queued = False
 
     def submit(self, sequences: list[tuple[Sequence, Listener]]) -> None:
-        """Queue all of a request's sequences, or none."""
+        """Queue all of a request's sequences, or none. An idle engine takes any request."""
         if self.failure:
-            raise EngineError(str(self.failure))
-        queued = len(self.scheduler.waiting)
-        if self._clients and (
-            queued > self._max_waiting or len(self._clients) + len(sequences) > self._capacity
-        ):
-            raise OverloadedError(f"The server is full, with {queued} waiting; retry shortly.")
+            raise EngineError(self.failure)
+        waiting, limit = len(self.scheduler.waiting), self._settings.max_waiting_requests
+        starting = len(self.scheduler.free_rows) if self._may_start_more() else 0
+        if self._clients and waiting + len(sequences) - starting > limit:
+            raise OverloadedError(f"The queue is full, with {waiting} waiting; retry shortly.")
         for seq, listener in sequences:
             self._clients[seq] = _Client(listener, time.monotonic())
             self.scheduler.add(seq)
-        if not self._launch_queued:  # requests that arrive together share their first step
-            self._launch_queued = True
-            asyncio.get_running_loop().call_soon(self._launch)
+        self._launch_soon()
 
     def cancel(self, seq: Sequence) -> None:
         if self._clients.pop(seq, None):
             self.scheduler.finish(seq)
+            self._suspects.forget(seq)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and wait for the open ones."""
+        self.failure = _SHUTTING_DOWN
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._clients:  # noqa: ASYNC110  (no event to pay for on every request)
+                    await asyncio.sleep(0.05)
 
     async def run(self) -> None:
-        """Apply results until cancelled, or until a worker fails, which raises EngineError."""
-        reason = "The engine has stopped."
+        """Serve until cancelled, or raise EngineError if the workers cannot be brought back."""
+        reason = _SHUTTING_DOWN
         try:
             while True:
-                result = await self._ranks.next_result()
-                self._apply(self._in_flight.popleft(), result)
-                if self._in_flight:
-                    self._send_masks(self._in_flight[0])
-                self._launch()
+                try:
+                    self._on_result(await self._workers.next_result())
+                except WorkerLostError as loss:
+                    await self._recover(loss)
         except EngineError as error:
             reason = str(error)
             raise
         finally:
-            self.failure = EngineError(reason)
+            self.failure = reason
             for seq in list(self._clients):
                 self._fail(seq, EngineError(reason))
 
+    def _may_start_more(self) -> bool:
+        return not (self.recovering or self.scheduler.out_of_room)
+
+    def _launch_soon(self) -> None:
+        if not self._launch_queued:  # requests that arrive together share their first step
+            self._launch_queued = True
+            asyncio.get_running_loop().call_soon(self._launch)
+
     def _launch(self) -> None:
-        self._launch_queued = False
-        while len(self._in_flight) < STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
-            self._ranks.send(step.plan)
+        self._launch_queued, scheduler = False, self.scheduler
+        if self.recovering:
+            return
+        if not self._in_flight:
+            scheduler.isolate(self._suspects.next_to_isolate())
+        depth = 1 if scheduler.isolated else STEPS_IN_FLIGHT
+        while len(self._in_flight) < depth and (step := scheduler.schedule()):
+            self._workers.send(step.plan)
             self._in_flight.append(step)
-            if len(self._in_flight) == 1:
-                self._send_masks(step)
             for seq in step.first_admitted:
                 self._count_admission(seq)
+            if len(self._in_flight) == 1:
+                self._send_masks(step)
+
+    def _on_result(self, result: StepResult) -> None:
+        step = self._in_flight.popleft()
+        plan = step.plan
+        if self._suspects:
+            for seq, start, count in zip(step.sequences, plan.starts, plan.counts, strict=True):
+                self._suspects.survived(seq, start + count)
+        for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
+            step.sequences[chunk].add_prompt_logprobs(plan.starts[chunk], entries)
+        now = time.monotonic()
+        for index, token in enumerate(result.tokens):
+            seq = step.sequences[plan.sampled[index]]
+            if not seq.finished:
+                self._deliver(seq, token, result.logprobs.get(index), now)
+        if self._in_flight:
+            self._send_masks(self._in_flight[0])
+        self._launch()
+
+    def _deliver(self, seq: Sequence, token: int, logprobs: Logprobs | None, now: float) -> None:
+        if token == NO_TOKEN:
+            self._fail(seq, EngineError(_NO_TOKEN))
+            return
+        client, stats = self._clients[seq], self.stats
+        if client.last_token:
+            stats.between_tokens.observe(now - client.last_token)
+        else:
+            stats.first_token.observe(now - client.arrived)
+        client.last_token = now
+        stats.generation_tokens += seq.max_tokens > 0
+        finish = self.scheduler.confirm(seq, token)
+        try:
+            if client.listener.on_token(token, logprobs, finish):
+                finish = "stop"
+        except Exception as error:
+            self._fail(seq, _contained(error))
+            return
+        if finish:
+            self.cancel(seq)
+            stats.finished[finish] += 1
+            stats.end_to_end.observe(now - client.arrived)
 
     def _send_masks(self, step: Step) -> None:
         """A step's masks depend on the tokens of the step before it, so they follow its plan."""
@@ -112,45 +176,43 @@ class Engine:
             if seq.constrained and not seq.finished:
                 try:
                     allowed[index] = self._clients[seq].listener.allowed_tokens()
-                except TailraceError as error:
-                    self._fail(seq, error)
-        self._ranks.send(Masks(allowed))
+                except Exception as error:
+                    self._fail(seq, _contained(error))
+        self._workers.send(Masks(allowed))
 
-    def _apply(self, step: Step, result: StepResult) -> None:
-        plan, stats, now = step.plan, self.stats, time.monotonic()
-        for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
-            step.sequences[chunk].add_prompt_logprobs(plan.starts[chunk], entries)
-        for index, token in enumerate(result.tokens):
-            seq = step.sequences[plan.sampled[index]]
-            if seq.finished:
-                continue
-            if token == NO_TOKEN:
-                self._fail(seq, EngineError(NO_TOKEN_MESSAGE))
-                continue
-            client = self._clients[seq]
-            if client.last_token:
-                stats.between_tokens.observe(now - client.last_token)
-            else:
-                stats.first_token.observe(now - client.arrived)
-            client.last_token = now
-            stats.generation_tokens += seq.max_tokens > 0
-            finish = self.scheduler.confirm(seq, token)
-            if client.listener.on_token(token, result.logprobs.get(index), finish):
-                finish = "stop"
-            if finish:
-                self.cancel(seq)
-                stats.finished[finish] += 1
-                stats.end_to_end.observe(now - client.arrived)
+    async def _recover(self, loss: WorkerLostError) -> None:
+        """The same act as preemption, for everyone at once."""
+        self.recovering, began = True, time.monotonic()
+        self.stats.restarts += 1
+        log.error("%s Restarting the workers; %d sequences will go on.", loss, len(self._clients))
+        lost = [seq for step in self._in_flight for seq in step.sequences if not seq.finished]
+        self._suspects.accuse(lost)
+        if self.scheduler.isolated in lost:
+            message = "This request crashed the model's worker each time that it was tried."
+            self._fail(lost[0], RequestError(message, code="crashes_worker"))
+        self._in_flight.clear()
+        self.scheduler.start_over()
+        await self._workers.restart()
+        log.info("The workers are back after %.1f s.", time.monotonic() - began)
+        self.recovering = False
+        self._launch()
 
     def _count_admission(self, seq: Sequence) -> None:
         self.stats.prompt_tokens += len(seq.source) or seq.prompt_len
         if self.scheduler.cache.reuse_prefixes:
             self.stats.prefix_queries += seq.prompt_len
             self.stats.prefix_hits += seq.cached_tokens or 0
-        if client := self._clients.get(seq):
-            self.stats.queue_time.observe(time.monotonic() - client.arrived)
+        self.stats.queue_time.observe(time.monotonic() - self._clients[seq].arrived)
 
     def _fail(self, seq: Sequence, error: TailraceError) -> None:
         if client := self._clients.get(seq):  # a failed sibling may have cancelled it already
             self.cancel(seq)
             client.listener.on_error(error)
+
+
+def _contained(error: Exception) -> TailraceError:
+    """A fault in one request's listener must end that request alone."""
+    if isinstance(error, TailraceError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return EngineError("Internal error; see the server's log.")

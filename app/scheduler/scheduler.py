@@ -10,6 +10,9 @@ from .sequence import NO_ROW, Sequence
 
 FinishReason = Literal["stop", "length"]
 
+# Cached tokens cost no budget, but are still hashed and sent, which holds up the event loop.
+MAX_ADMITTED_TOKENS = 2**18
+
 
 @dataclass(slots=True)
 class Step:
@@ -32,6 +35,8 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.free_rows = list(reversed(range(max_seqs)))
         self.preemptions = 0
+        self.isolated: Sequence | None = None  # if set, nothing else runs
+        self.out_of_room = False  # the queue's head is waiting for blocks
 
     def add(self, seq: Sequence) -> None:
         self.waiting[seq] = None
@@ -62,6 +67,14 @@ class Scheduler:
             seq.pending = 0
         self.cache.forget()
 
+    def isolate(self, seq: Sequence | None) -> None:
+        """Run this sequence alone, or with None everyone again. No step may be in flight."""
+        if seq and seq is not self.isolated:
+            while self.running:
+                self._send_back_newest()
+            self.waiting.move_to_end(seq, last=False)
+        self.isolated = seq
+
     def schedule(self) -> Step | None:
         step, budget, preemptions = Step(), self.token_budget, self.preemptions
         for seq in self.running:  # preemption shortens the list from its far end
@@ -71,14 +84,24 @@ class Scheduler:
             if not budget or not self._make_room(step, seq, known):
                 break
             budget -= self._add_chunk(step, seq, known, budget)
-        encoder_budget = self.token_budget
-        while budget and self.waiting and self.preemptions == preemptions:
+        self.out_of_room = self.preemptions > preemptions
+        if not self.out_of_room:
+            self._admit_waiting(step, budget)
+        return step if step.sequences else None
+
+    def _admit_waiting(self, step: Step, budget: int) -> None:
+        encoder_budget, admitted_tokens = self.token_budget, 0
+        while budget and self.waiting and self.free_rows and admitted_tokens < MAX_ADMITTED_TOKENS:
             seq = next(iter(self.waiting))
             encoder_budget -= len(seq.source)  # a source is encoded whole, in a pass of its own
-            if encoder_budget < 0 or not self._admit(step, seq):
-                break
+            # A preempted sequence first waits for its token in flight, which the new row must hold.
+            if encoder_budget < 0 or seq.pending or self.isolated not in (None, seq):
+                return
+            if not self._admit(step, seq):
+                self.out_of_room = True
+                return
             budget -= self._add_chunk(step, seq, len(seq.tokens), budget)
-        return step if step.sequences else None
+            admitted_tokens += len(seq.tokens)
 
     def _make_room(self, step: Step, seq: Sequence, tokens: int) -> bool:
         """Grow the sequence's table at the cost of newer ones; false if it had to go itself."""
@@ -93,12 +116,7 @@ class Scheduler:
         return True
 
     def _admit(self, step: Step, seq: Sequence) -> bool:
-        # A preempted sequence first waits for its token in flight, which the new row must hold.
-        if (
-            seq.pending
-            or not self.free_rows
-            or not self.cache.grow(seq.source_table, len(seq.source))
-        ):
+        if not self.cache.grow(seq.source_table, len(seq.source)):
             return False
         cached = self.cache.admit(seq.table, seq.tokens, seq.reusable)
         if cached is None:
@@ -108,7 +126,7 @@ class Scheduler:
         self.running.append(seq)
         seq.row, seq.computed = self.free_rows.pop(), cached
         if seq.cached_tokens is None:
-            seq.cached_tokens = cached
+            seq.cached_tokens, seq.tokens = cached, seq.tokens[:]
             step.first_admitted.append(seq)
         source = seq.source, seq.source_table.blocks
         admission = Admission(seq.row, seq.tokens[:], seq.prompt_len, seq.sampling, *source)

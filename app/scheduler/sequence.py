@@ -10,7 +10,7 @@ NO_ROW = -1
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    tokens: list[int]  # the prompt, then the confirmed output
+    tokens: list[int]  # the prompt (copied on admission), then the confirmed output
     max_tokens: int  # with 0, the prompt runs and the token it samples is thrown away
     sampling: Sampling = field(default_factory=Sampling)
     table: BlockTable = field(default_factory=BlockTable)

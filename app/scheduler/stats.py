@@ -28,6 +28,7 @@ class Latencies:
 class Stats:
     prompt_tokens: int = 0
     generation_tokens: int = 0
+    restarts: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
     finished: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0))

@@ -1,84 +1,97 @@
-"""Starts, talks to and ends the worker processes."""
+"""Keeps a model's workers going: starts them, notices when they die or hang, and replaces them."""
 
 import asyncio
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
+import dataclasses
+import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..config import EngineSettings
 from ..errors import EngineError, StartupError
-from ..protocol import (
-    HEADER,
-    Failed,
-    FromWorker,
-    Masks,
-    Progress,
-    Ready,
-    Start,
-    StepPlan,
-    StepResult,
-    frame,
-    from_worker,
-)
+from ..protocol import Failed, Masks, Progress, Ready, Start, StepPlan, StepResult
+from .ranks import Ranks
 
-_PACKAGE = __name__.split(".")[0]
-# The worker gets this process's import path, so that it finds the same Tailrace.
-_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {_PACKAGE}.worker import main; main()"
+log = logging.getLogger(__name__)
+
+RESTART_ATTEMPTS = 3
+_TICKS = 8  # the watchdog counts its own turns, so a pause of this process blames no worker
 
 
-class Ranks:
-    """One process for each rank, each joined to this one by a socket pair.
+class WorkerLostError(Exception):
+    """A worker died or hung, and took the steps in flight with it."""
 
-    The processes start on construction, so that they import torch while the caller fetches the
-    model. A worker exits when its socket closes, which also covers this process being killed.
-    """
 
-    def __init__(self, count: int) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="tailrace-")
-        self._sockets: list[socket.socket] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._writers: list[asyncio.StreamWriter] = []
-        self._readers: list[asyncio.Task[None]] = []
-        self._inbox: asyncio.Queue[FromWorker] = asyncio.Queue()
-        for _ in range(count):
-            self._spawn()
+class Supervisor:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._began = time.monotonic()
+        self._ranks = Ranks(settings.tensor_parallel_size)
+        self._watchdog: asyncio.Task[None] | None = None
+        self._unanswered = self._quiet_ticks = 0
 
-    def _spawn(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *filter(None, sys.path)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # stdout belongs to the caller's results
-                start_new_session=True,  # Ctrl-C reaches the front process alone
-            )
-        self._sockets.append(ours)
-        self._processes.append(process)
-
-    def load(self, folder: Path, settings: EngineSettings, tokenizer_size: int) -> None:
-        """Have the workers begin loading. `wait_until_ready` follows them from there."""
-        rendezvous = str(Path(self._scratch.name, "rendezvous"))
-        for rank, channel in enumerate(self._sockets):
-            try:
-                channel.sendall(
-                    frame(Start(str(folder), settings, tokenizer_size, rank, rendezvous))
-                )
-            except OSError:
-                raise StartupError(self._describe_exit(rank)) from None
+    def load(self, folder: Path, tokenizer_size: int) -> None:
+        self._start = Start(str(folder), self._settings, tokenizer_size, rank=0, rendezvous="")
+        self._ranks.load(self._start)
 
     async def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
-        for rank, channel in enumerate(self._sockets):
-            reader, writer = await asyncio.open_unix_connection(sock=channel)
-            self._writers.append(writer)
-            self._readers.append(asyncio.create_task(self._read(rank, reader)))
+        ready = await self._gather_ready(on_progress)
+        step_timeout = self._settings.step_timeout or (600 if ready.device == "cpu" else 60)
+        self._load_timeout = 4 * (time.monotonic() - self._began) + min(step_timeout, 60)
+        self._watchdog = asyncio.create_task(self._watch(step_timeout))
+        # Later workers must come up with the same cache, even if they measure a little less room.
+        same_cache = dataclasses.replace(
+            self._settings,
+            kv_cache_tokens=ready.num_blocks * ready.block_size,
+            gpu_memory_utilization=1.0,
+            device="cpu" if ready.device == "cpu" else "cuda",
+        )
+        self._start = replace(self._start, settings=same_cache)
+        return ready
+
+    def send(self, message: StepPlan | Masks) -> None:
+        self._unanswered += isinstance(message, StepPlan)
+        self._ranks.send(message)
+
+    async def next_result(self) -> StepResult:
+        message = await self._ranks.inbox.get()
+        if isinstance(message, Failed):
+            raise WorkerLostError(message.message)
+        assert isinstance(message, StepResult)
+        self._unanswered, self._quiet_ticks = self._unanswered - 1, 0
+        return message
+
+    async def restart(self) -> None:
+        """Replace every rank, since the others may be stuck in a collective with the lost one."""
+        self._unanswered = self._quiet_ticks = 0
+        for attempt in range(RESTART_ATTEMPTS):
+            old = self._ranks
+            old.kill()
+            try:
+                self._ranks = Ranks(self._settings.tensor_parallel_size)
+                async with asyncio.timeout(self._load_timeout):
+                    await asyncio.to_thread(old.reap)
+                    self._ranks.load(self._start)
+                    await self._gather_ready(lambda _: None)
+                return
+            except (StartupError, OSError) as error:  # which includes TimeoutError
+                cause = str(error) or "Loading hung."
+            log.error("Restart %d of %d failed. %s", attempt + 1, RESTART_ATTEMPTS, cause)
+        raise EngineError(f"The workers could not be restarted. {cause}")
+
+    def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        self._ranks.kill()
+        self._ranks.reap()
+
+    async def _gather_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
+        await self._ranks.connect()
         ready: list[Ready] = []
-        while len(ready) < len(self._sockets):
-            match await self._inbox.get():
+        while len(ready) < self._settings.tensor_parallel_size:
+            match await self._ranks.inbox.get():
                 case Progress() as progress:
                     on_progress(progress)
                 case Ready() as message:
@@ -87,44 +100,9 @@ class Ranks:
                     raise StartupError(reason)
         return max(ready, key=lambda message: message.weight_bytes)
 
-    def send(self, message: StepPlan | Masks) -> None:
-        data = frame(message)
-        for writer in self._writers:
-            if not writer.is_closing():  # its reader reports the loss
-                writer.write(data)
-
-    async def next_result(self) -> StepResult:
-        message = await self._inbox.get()
-        if isinstance(message, Failed):
-            raise EngineError(message.message)
-        assert isinstance(message, StepResult)
-        return message
-
-    def close(self) -> None:
-        for task in self._readers:
-            task.cancel()
-        for writer in self._writers:
-            writer.close()
-        for channel in self._sockets[len(self._writers) :]:
-            channel.close()
-        for process in self._processes:
-            process.kill()  # a worker holds nothing worth saving
-        for process in self._processes:
-            process.wait()
-        self._readers, self._writers, self._sockets, self._processes = [], [], [], []
-        self._scratch.cleanup()
-
-    async def _read(self, rank: int, reader: asyncio.StreamReader) -> None:
-        try:
-            while True:
-                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                self._inbox.put_nowait(from_worker.decode(await reader.readexactly(size)))
-        except (asyncio.IncompleteReadError, OSError):
-            self._inbox.put_nowait(Failed(await asyncio.to_thread(self._describe_exit, rank)))
-
-    def _describe_exit(self, rank: int) -> str:
-        code = self._processes[rank].wait()
-        if code == -signal.SIGKILL:
-            return f"Worker {rank} was killed, perhaps because the host ran out of memory."
-        cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"status {code}"
-        return f"Worker {rank} exited with {cause}."
+    async def _watch(self, step_timeout: float) -> None:
+        while True:
+            await asyncio.sleep(step_timeout / _TICKS)
+            self._quiet_ticks = self._quiet_ticks + 1 if self._unanswered else 0
+            if self._quiet_ticks > _TICKS:
+                self._ranks.inbox.put_nowait(Failed(f"A step took over {step_timeout:g} s."))

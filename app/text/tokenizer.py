@@ -31,6 +31,10 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
         backend.no_truncation()
         backend.no_padding()
+        if str(config.get("tokenizer_class")).startswith("T5Tokenizer") and backend.pre_tokenizer:
+            # As SentencePiece and transformers do. Some files make a token of a trailing space.
+            steps = [tokenizers.pre_tokenizers.WhitespaceSplit(), backend.pre_tokenizer]
+            backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
         self.backend, self.config = backend, config
         named = {role: config[role] for role in _SPECIAL_ROLES if config.get(role)}
         self.special_tokens: dict[str, str] = {

@@ -1,5 +1,6 @@
 """Real checkpoints, through a real server and the openai client, against transformers."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,7 +24,8 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def roomy(name):
-    with Server(name, "--dtype", "float32") as server:
+    threaded = os.environ | {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
+    with Server(name, "--dtype", "float32", env=threaded) as server:
         yield server
 
 

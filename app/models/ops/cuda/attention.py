@@ -15,7 +15,7 @@ from .chip import Chip
 PAGE, SEGMENT, TILE = map(tl.constexpr, (layout.PAGE, layout.SEGMENT, layout.TILE))
 HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
 LOG2_E = tl.constexpr(1.4426950408889634)
-_MAX_STAGES = 3
+_MAX_STAGES = 5
 
 # A running softmax, in base 2: each row's highest score, sum of weights and weighted values.
 # Triton tries to compile the names in annotations, so those that are not its own are quoted.
@@ -210,11 +210,12 @@ class PagedAttention(Attention):
         self._dims = max(16, triton.next_power_of_2(heads.dim))
         self._copy_engine = chip.copy_engine and heads.dim % 8 == 0
         page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
-        # Registers allow two programs on a processor. Each holds its queries, and a key and a
-        # value page for each stage.
+        # Registers allow two programs on a processor. Each holds its queries, and buffers of a
+        # key and a value page. A buffer takes two stages: one finds the page, the next loads it.
         resident = 2 if 12 * page_bytes <= chip.shared_memory else 1
-        stages = (chip.shared_memory // resident // page_bytes - 1) // 2
-        self._programs, self._stages = chip.processors * resident, min(max(stages, 1), _MAX_STAGES)
+        buffers = (chip.shared_memory // resident // page_bytes - 1) // 2
+        self._programs = chip.processors * resident
+        self._stages = min(max(2 * buffers - 1, 1), _MAX_STAGES)
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=ops.device)

@@ -1,6 +1,7 @@
 """What the kernels' shapes depend on. Nothing is tuned at run time."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ class Chip:
 
     @classmethod
     def of(cls, device: torch.device) -> "Chip":
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         return cls(
             found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9
         )

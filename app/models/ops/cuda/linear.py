@@ -118,7 +118,7 @@ class Products:
         )
 
     def prepare(self, row_counts: Sequence[int]) -> None:
-        if torch.backends.cuda.preferred_blas_library().name != "Cublaslt":
+        if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
             torch.backends.cuda.preferred_blas_library("cublaslt")
         matmul, no_split_k = torch.backends.cuda.matmul, (False, False)
         matmul.allow_bf16_reduced_precision_reduction = no_split_k

@@ -38,7 +38,8 @@ def _best_after(
         x = tl.where(x == x, x, INF)
         better = ((x < bound) | ((x == bound) & (ids > bound_id))) & (x > best)
         best, best_ids = tl.where(better, x, best), tl.where(better, ids, best_ids)
-    return _first_best(best, best_ids)
+    logit, token = _first_best(best, best_ids)
+    return logit, token
 
 
 @triton.jit

@@ -1,0 +1,126 @@
+#!/usr/bin/env python3
+"""Mix load, disconnects, bad input and worker kills, and check that nothing breaks or leaks."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import shlex
+import sys
+import time
+from collections import Counter
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+from serving import TAILRACE, Server, is_healthy, open_session, running, stream_tokens
+
+CLIENTS = 24
+ALLOWED_GROWTH_MIB = 16  # of the front process, over the second half of the run
+FEATURES = [
+    {"temperature": 0},
+    {"top_p": 0.9, "logprobs": 3},
+    {"top_k": 20, "repetition_penalty": 1.3, "stop": ["the", "\n\n"]},
+    {"echo": True, "logprobs": 1},
+    {"structured_outputs": {"regex": "[a-z]{20,40}[.]"}},
+]
+BAD_BODIES = [
+    b"{",
+    b"[" * 5000,
+    b'{"prompt": [-1]}',
+    b'{"prompt": "x", "temperature": NaN}',
+    b'{"prompt": "x", "max_tokens": 99999999}',
+    b'{"prompt": "x", "structured_outputs": {"regex": "("}}',
+]
+
+
+def random_body(rng: random.Random) -> dict[str, Any]:
+    shared = [rng.randrange(40, 44)] * rng.choice([0, 70])
+    prompt = shared + [rng.randrange(32, 127) for _ in range(rng.randint(1, 100))]
+    body = {"prompt": prompt, "seed": rng.getrandbits(32), "max_tokens": rng.randint(1, 80)}
+    return body | rng.choice(FEATURES)
+
+
+class Soak:
+    def __init__(self, server: Server, seed: int, seconds: float) -> None:
+        self.server, self.seed, self.seconds = server, seed, seconds
+        self.counts = Counter(kills=0, completed=0, disconnected=0, refused=0, wrong=0)
+        self.cases: list[tuple[dict[str, Any], list[int]]] = []
+
+    async def run(self) -> dict[str, float]:
+        front, rng = self.server.process, random.Random(self.seed)
+        descriptors = await self.descriptors_at_rest()
+        async with open_session(self.server) as session:
+            for body in [random_body(rng) for _ in range(60)]:
+                self.cases.append((body, [token async for token in stream_tokens(session, body)]))
+            self.end = time.monotonic() + self.seconds
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.kill_workers(rng))
+                for index in range(CLIENTS):
+                    tasks.create_task(self.client(session, random.Random(f"{self.seed} {index}")))
+                await asyncio.sleep(self.seconds / 2)
+                halfway = front.memory_info().rss
+            await asyncio.sleep(1)  # for the last disconnects to be noticed
+            async with session.get("/metrics") as response:
+                families = text_string_to_metric_families(await response.text())
+        metrics = {f.name.removeprefix("tailrace:"): f.samples[0].value for f in families}
+        return dict(self.counts) | {
+            "restarts": metrics["worker_restarts"],
+            "preemptions": metrics["num_preemptions"],
+            "leaked_cache_share": metrics["kv_cache_usage_perc"],
+            "leaked_sequences": metrics["num_requests_running"] + metrics["num_requests_waiting"],
+            "leaked_descriptors": await self.descriptors_at_rest() - descriptors,
+            "front_mib": round(front.memory_info().rss / 2**20, 1),
+            "growth_mib": round((front.memory_info().rss - halfway) / 2**20, 1),
+        }
+
+    async def descriptors_at_rest(self) -> int:
+        await asyncio.sleep(0.5)  # for closed connections to be noticed
+        return int(self.server.process.num_fds())
+
+    async def client(self, session: aiohttp.ClientSession, rng: random.Random) -> None:
+        while time.monotonic() < self.end:
+            body, wanted = rng.choice(self.cases)
+            if rng.random() < 0.15:
+                async with session.post("/v1/completions", data=rng.choice(BAD_BODIES)) as response:
+                    self.counts["refused" if response.status == 400 else "wrong"] += 1
+                continue
+            leaves_after = rng.randint(1, len(wanted)) if rng.random() < 0.25 else None
+            got = []
+            async with contextlib.aclosing(stream_tokens(session, body)) as tokens:
+                async for token in tokens:
+                    got.append(token)
+                    if len(got) == leaves_after:
+                        break
+            outcome = "disconnected" if leaves_after else "completed"
+            self.counts[outcome if got == wanted[:leaves_after] else "wrong"] += 1
+
+    async def kill_workers(self, rng: random.Random) -> None:
+        while time.monotonic() + (delay := rng.uniform(2, min(30, self.seconds / 4))) < self.end:
+            await asyncio.sleep(delay)
+            rng.choice(self.server.process.children()).kill()
+            self.counts["kills"] += 1
+            await asyncio.sleep(0.5)
+            while not await asyncio.to_thread(is_healthy, self.server.url):  # noqa: ASYNC110
+                await asyncio.sleep(0.2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flags", default="", help="more flags for the server")
+    args = parser.parse_args()
+    small_cache = "--kv-cache-tokens", "1024"  # so that there is preemption too
+    with running([*TAILRACE, args.model, *small_cache, *shlex.split(args.flags)]) as server:
+        report = asyncio.run(Soak(server, args.seed, args.seconds).run())
+    print(json.dumps(report))
+    leaks = any(value > 0 for name, value in report.items() if name.startswith("leaked"))
+    grew = report["growth_mib"] > ALLOWED_GROWTH_MIB
+    sys.exit(bool(report["wrong"] or leaks or grew or not report["completed"]))
+
+
+if __name__ == "__main__":
+    main()

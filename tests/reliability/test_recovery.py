@@ -1,0 +1,119 @@
+"""Real workers are killed and frozen under open streams."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import Server, wait_until
+from tests.support.variants import VARIANTS
+
+
+def body(index, **changes):
+    fields = {"prompt": f"Stream {index} " * 8, "seed": index, "max_tokens": 120, "logprobs": 1}
+    fields |= {"return_token_ids": True, "ignore_eos": True}
+    if index % 4 == 1:
+        fields |= {"top_p": 0.9, "frequency_penalty": 0.5, "stop": "zzz"}
+    if index % 4 == 2:
+        fields |= {"structured_outputs": {"regex": "([a-c]{3}-[0-9]{2} ){16}"}, "ignore_eos": False}
+    return fields | changes
+
+
+class FaultyServer(Server):
+    def __init__(self, model, folder, *flags):
+        self.faults, hooks = folder, str(Path(__file__).parent / "faults")
+        path = os.pathsep.join(filter(None, [hooks, os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"FAULTS": str(folder), "PYTHONPATH": path}
+        flags = "--step-timeout", 3, "--max-num-batched-tokens", 128, *flags
+        super().__init__(model, *flags, env=environment)
+
+    def arm(self, **fault):
+        (self.faults / "next").write_text(json.dumps({"rank": 0, "crowd": 6} | fault))
+        (self.faults / "next").rename(self.faults / "once.json")
+
+    def follow(self, fields):
+        """A stream's text, tokens, logprobs and errors, and how many comments kept it alive."""
+        response = self.http.post("/v1/completions", json=fields | {"stream": True})
+        *lines, done = filter(None, response.text.split("\n\n"))
+        assert (response.status_code, done) == (200, "data: [DONE]")
+        events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+        parts = [event["choices"][0] for event in events if "choices" in event]
+        output = {
+            "text": "".join(part["text"] for part in parts),
+            "tokens": [token for part in parts for token in part["token_ids"]],
+            "logprobs": [top for part in parts for top in part["logprobs"]["top_logprobs"]],
+            "errors": [event["error"] for event in events if "error" in event],
+        }
+        return output, sum(line.startswith(":") for line in lines)
+
+    def follow_all(self, bodies, meanwhile=lambda: None):
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            results = pool.map(self.follow, bodies)
+            meanwhile()
+            outputs, comments = zip(*results, strict=True)
+        return list(outputs), sum(comments)
+
+
+BODIES = [body(index) for index in range(16)]
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one-rank", "two-ranks"])
+def server(request, tiny_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    with FaultyServer(tiny_folder, folder, "--tensor-parallel-size", request.param) as server:
+        server.last_rank = request.param - 1
+        server.undisturbed, _ = server.follow_all(BODIES)
+        assert all(len(output["tokens"]) > 100 for output in server.undisturbed)
+        yield server
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_streams_go_on_unchanged(server, fault, phase):
+    restarts, workers, late = server.metric("worker_restarts_total"), server.workers, []
+
+    def during_the_outage():
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert server.http.get("/live").status_code == 200
+        late.append(server.follow(BODIES[0])[0])
+
+    server.arm(phase=phase, signal=fault, rank=server.last_rank)
+    salted = [fields | {"cache_salt": f"{fault} {phase}"} for fields in BODIES]
+    outputs, comments = server.follow_all(salted, during_the_outage)
+    assert outputs + late == [*server.undisturbed, server.undisturbed[0]]
+    assert comments > 0 or fault == signal.SIGKILL  # which may be over too soon to need any
+    assert server.http.get("/health").status_code == 200
+    assert server.metric("worker_restarts_total") == restarts + 1
+    assert server.metric("kv_cache_usage_perc") == 0
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_t5_streams_go_on_unchanged(tmp_path):
+    VARIANTS["t5"].save(tmp_path / "t5")
+    with FaultyServer(tmp_path / "t5", tmp_path) as server:
+        undisturbed, _ = server.follow_all(BODIES)
+        server.arm(phase="decode", signal=signal.SIGKILL, crowd=12)
+        assert server.follow_all(BODIES)[0] == undisturbed
+        assert server.metric("worker_restarts_total") == 1
+
+
+def test_only_the_poison_fails_and_a_dead_end_fails_everyone(tiny_folder, tmp_path):
+    with FaultyServer(tiny_folder, tmp_path) as server:
+        undisturbed, _ = server.follow_all(BODIES)
+        in_decode = body(0, prompt="Secret", top_k=220)
+        (poisoned, *others), _ = server.follow_all([in_decode, *BODIES])
+        assert others == undisturbed
+        assert [error["code"] for error in poisoned["errors"]] == ["crashes_worker"]
+        assert len(poisoned["tokens"]) == 20 - len("_Secret")
+        assert server.metric("worker_restarts_total") == 3
+        assert "Secret" not in server.log
+
+        (tmp_path / "unloadable").touch()
+        server.arm(phase="decode", signal=signal.SIGKILL, crowd=len(BODIES))
+        outputs, _ = server.follow_all([body(4 * i, max_tokens=900) for i in range(len(BODIES))])
+        for output in outputs:
+            assert "could not be restarted" in output["errors"][0]["message"]
+        assert server.process.wait(60) == 1

@@ -1,0 +1,58 @@
+"""How the server ends."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.server import Server, wait_until
+
+LONG = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def hold_a_stream(server, pool):
+    """Open a stream that cannot finish, because its worker is frozen."""
+    (worker,) = server.workers
+    worker.suspend()
+    stream = pool.submit(server.stream, **LONG)
+    wait_until(lambda: server.metric("num_requests_running") == 1)
+    return worker, stream
+
+
+def test_sigterm_stops_admission_and_finishes_open_streams(tiny_folder):
+    with Server(tiny_folder) as server, ThreadPoolExecutor(1) as pool:
+        worker, stream = hold_a_stream(server, pool)
+        server.process.terminate()
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert server.http.post("/v1/completions", json=LONG).status_code == 503
+        worker.resume()
+        assert stream.result()[-2]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(60) == 0
+        assert is_gone(worker)
+
+
+@pytest.mark.parametrize(("sent", "drain"), [(signal.SIGTERM, 0.2), (signal.SIGINT, 3600)])
+def test_streams_that_are_cut_short_are_told(tiny_folder, sent, drain):
+    with Server(tiny_folder, "--drain-timeout", drain) as server, ThreadPoolExecutor(1) as pool:
+        worker, stream = hold_a_stream(server, pool)
+        server.process.send_signal(sent)
+        assert "shutting down" in stream.result(60)[-2]["error"]["message"]
+        assert server.process.wait(60) == 0
+        assert is_gone(worker)
+        assert "Traceback" not in server.log
+
+
+def test_even_a_frozen_worker_dies_with_the_front_process(tiny_folder):
+    with Server(tiny_folder, "--tensor-parallel-size", 2) as server:
+        workers = server.workers
+        workers[0].suspend()
+        server.process.kill()
+        assert wait_until(lambda: all(map(is_gone, workers)), 30)
