@@ -11,6 +11,11 @@ import msgspec
 
 from .errors import StartupError
 
+# The last four are TGI's spellings.
+Quantization = Literal[
+    "int8", "nf4", "fp4", "fp8", "bitsandbytes", "bitsandbytes-nf4", "gptq", "awq"
+]
+
 
 def flag(default: Any, help: str, *aliases: str, minimum: float | None = None) -> Any:
     metadata = {"help": help, "aliases": aliases, "minimum": minimum}
@@ -48,8 +53,11 @@ class Settings:
             minimum = field.metadata["minimum"]
             if minimum is not None and value is not None and not value >= minimum:
                 raise StartupError(f"{name} must be at least {minimum}, not {value}.")
-            if typing.get_origin(field.type) is Literal:
-                choices = typing.get_args(field.type)
+            kind, *rest = typing.get_args(field.type) or [None]
+            optional = type(None) in rest
+            kind = kind if optional else field.type
+            if typing.get_origin(kind) is Literal and not (optional and value is None):
+                choices = typing.get_args(kind)
                 if value not in choices:
                     raise StartupError(f"{name} must be one of {', '.join(choices)}, not {value}.")
 
@@ -65,6 +73,9 @@ class EngineSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
+    )
+    quantize: Quantization | None = flag(
+        None, "Quantize while loading. A quantized checkpoint needs no flag.", "--quantization"
     )
     tensor_parallel_size: int = flag(
         1, "Ranks that the model is split across.", "--num-shard", minimum=1

@@ -16,7 +16,7 @@ from .model_files import (
     shard_names,
 )
 
-_SETTINGS_FILES = (
+SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -26,7 +26,7 @@ _SETTINGS_FILES = (
     "chat_template.*",
     *QUANTIZER_FILES,
 )
-_OLD_TOKENIZER_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
+OLD_TOKENIZER_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
 
 
 def fetch_model(model: str, settings: EngineSettings) -> Path:
@@ -66,7 +66,7 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
     info = hub.model_info(model, revision=revision, timeout=10)
     offered = {file.rfilename for file in info.siblings or ()}
     patterns = (
-        _SETTINGS_FILES + extras + (() if "tokenizer.json" in offered else _OLD_TOKENIZER_FILES)
+        SETTINGS_FILES + extras + (() if "tokenizer.json" in offered else OLD_TOKENIZER_FILES)
     )
     wanted = [
         name for name in offered if "/" not in name and any(fnmatch(name, p) for p in patterns)

@@ -8,6 +8,7 @@ import typer
 
 from .cli.bench import bench
 from .cli.generate import generate
+from .cli.quantize import quantize
 from .cli.serve import serve
 from .errors import TailraceError
 
@@ -17,7 +18,7 @@ cli = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, bench):
+for command in (serve, generate, quantize, bench):
     cli.command()(command)
 
 

@@ -32,7 +32,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     settings, folder = start.settings, Path(start.folder)
     checkpoint = Checkpoint(folder)
     config = read_config(folder, checkpoint)
-    scheme = choose_scheme(folder, config, getattr(settings, "quantize", None))
+    scheme = choose_scheme(folder, config, settings.quantize)
     family = FAMILIES.get(config.text("model_type"))
     spec = family(config) if family else None
     device = open_device(settings, start.rank)

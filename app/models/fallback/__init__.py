@@ -1,6 +1,8 @@
 """Serves any other causal model through transformers' own code."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -38,12 +40,25 @@ def load_fallback(
     tokenizer_size = min(start.tokenizer_size, text.vocab_size)
 
     lacks = "repeatable output, CUDA graphs and tensor parallelism"
-    runner: Runner | None = try_packed(model, ops, limits, tokenizer_size)
-    if not runner:
-        runner = SequentialRunner(model, ops, limits, tokenizer_size)
-        lacks = f"batching, prefix reuse, {lacks}"
+    with _unrounded_inputs(model):
+        runner: Runner | None = try_packed(model, ops, limits, tokenizer_size)
+        if not runner:
+            runner = SequentialRunner(model, ops, limits, tokenizer_size)
+            lacks = f"batching, prefix reuse, {lacks}"
     log.warning("This %s model runs through transformers, so without %s.", model_type, lacks)
     return runner, model.get_memory_footprint()
+
+
+@contextmanager
+def _unrounded_inputs(model: Any) -> Iterator[None]:
+    """LLM.int8 rounds inputs by the batch, which fails the runners' trials. It spares outliers."""
+    layers = [m for m in model.modules() if type(m).__name__ == "Linear8bitLt"]
+    thresholds = [layer.state.threshold for layer in layers]
+    for layer in layers:
+        layer.state.threshold = 1e-6
+    yield
+    for layer, threshold in zip(layers, thresholds, strict=True):
+        layer.state.threshold = threshold
 
 
 def _load(start: Start, config: ModelConfig, ops: Ops, scheme: Scheme) -> Any:

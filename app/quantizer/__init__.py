@@ -1,0 +1,1 @@
+"""Makes GPTQ checkpoints: `tailrace quantize`, and the Python function of that name."""

@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+from tests.support.offline import RankPool
+
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes would compile for every shape
+
+
+@pytest.fixture(scope="package")
+def pool():
+    ranks = RankPool(2)
+    yield ranks
+    ranks.close()

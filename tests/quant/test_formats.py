@@ -1,0 +1,172 @@
+"""Checkpoints that other projects packed give the logprobs of what those projects unpack."""
+
+import json
+
+import pytest
+import torch
+
+from tests.quant import foreign
+from tests.support import tiny
+from tests.support.offline import Offline, logprob_errors
+from tests.support.variants import PROMPTS, VARIANTS, edit_tensors
+
+PROMPT = PROMPTS[2]
+FOUR_BITS = {"load_in_4bit": True}
+NF4 = FOUR_BITS | {"bnb_4bit_quant_type": "nf4"}
+BNB = {
+    "int8": {"load_in_8bit": True},
+    "nf4": NF4,
+    "fp4": FOUR_BITS,
+    "nf4-double": NF4 | {"bnb_4bit_use_double_quant": True},
+    "fp4-double": FOUR_BITS | {"bnb_4bit_use_double_quant": True},
+}
+
+
+def answer(engine):
+    """Alone, and again among others in small chunks, which must change nothing."""
+    scores = engine.ready.decoder_start is None
+    [alone] = engine.run([PROMPT], 4, score=scores)
+    assert engine.reset(budget=None if not scores else 13).run(PROMPTS[1:], 4, scores)[1] == alone
+    return alone
+
+
+def assert_matches(model, folder, pool=None, **settings):
+    outputs = [answer(Offline(folder, **settings))]
+    outputs += pool.run(2, answer, folder, **settings)[:1] if pool else []
+    for output in outputs:
+        assert logprob_errors(model, PROMPT, output).max() < 2e-3
+
+
+@pytest.mark.parametrize("family", foreign.FAMILIES)
+def test_gptq_with_act_order_in_every_family(family, tmp_path, pool, caplog):
+    model = foreign.gptq(foreign.FAMILIES[family].save(tmp_path), tmp_path, order="shared")
+    assert_matches(model, tmp_path, pool)
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bits": 8},
+        {"version": "gptq_v2"},
+        {"version": "gptq_v2", "bits": 8, "size": -1},
+        {"size": 32, "order": "absent"},
+        {"size": 16},
+        {"order": "own"},
+    ],
+    ids=str,
+)
+def test_gptq_variants(options, tmp_path, pool):
+    model = foreign.gptq(foreign.LLAMA.save(tmp_path), tmp_path, **options)
+    assert_matches(model, tmp_path, pool)
+
+
+def test_gptq_of_the_head_and_of_only_some_modules(tmp_path, pool):
+    def matrices(model):
+        yield "lm_head", model.lm_head.weight.data
+        yield from (pair for pair in foreign.layer_matrices(model) if "k_proj" not in pair[0])
+
+    model = tiny.random_model("llama", **foreign.LLAMA.config | {"vocab_size": 288})
+    foreign.gptq(model, tiny.save(model, tmp_path), matrices=matrices)
+    assert_matches(model, tmp_path, pool)
+
+
+def test_the_files_that_autogptq_wrote(tmp_path, caplog):
+    model = foreign.gptq(foreign.FAMILIES["qwen3"].save(tmp_path), tmp_path)
+    tiny.edit_json(tmp_path / "config.json", ["quantization_config"])
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    edit_tensors(tmp_path, lambda ts: ts | {"model.layers.0.mlp.up_proj.bias": torch.zeros(160)})
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-64g.safetensors")
+    assert_matches(model, tmp_path, quantize="gptq")
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["qwen2-window", "falcon-7b", "gpt2"])
+def test_awq(family, tmp_path, pool):
+    assert_matches(foreign.awq(foreign.FAMILIES[family].save(tmp_path), tmp_path), tmp_path, pool)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        *((name, "llama-biases-wide-heads") for name in BNB),
+        ("nf4", "gpt2"),
+        ("int8", "gpt2"),
+        ("nf4-double", "t5"),
+    ],
+)
+def test_bitsandbytes(name, family, tmp_path, pool, caplog):
+    """In these sizes, blocks run on from one row into the next."""
+    source, folder = tmp_path / "source", tmp_path / "packed"
+    model = foreign.bnb(VARIANTS[family].save(source), source, folder, **BNB[name])
+    assert_matches(model, folder, pool)
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {"strategy": "tensor"},
+        {"strategy": "channel"},
+        {"strategy": "block", "block_structure": [16, 32]},
+    ],
+    ids=lambda weights: weights["strategy"],
+)
+def test_fp8_weights(weights, tmp_path, pool):
+    model = foreign.fp8(foreign.LLAMA.save(tmp_path / "source"), tmp_path, **weights)
+    assert_matches(model, tmp_path, pool)
+
+
+def test_fp8_weights_and_inputs(tmp_path):
+    """An input that rounds the other way moves the rest of its text, so only most can match."""
+    model = foreign.LLAMA.save(tmp_path / "source")
+    simulated = foreign.fp8(model, tmp_path, rounds_inputs=True, strategy="channel")
+    prompts = [PROMPT[start : start + 4] for start in range(9)]
+    outputs = Offline(tmp_path).run(prompts, 1, score=True)
+    errors = [logprob_errors(simulated, *pair).max() for pair in zip(prompts, outputs, strict=True)]
+    assert torch.stack(errors).median() < 2e-3
+
+
+def test_fp8_as_transformers_names_it(tmp_path):
+    weights = {"strategy": "block", "block_structure": [16, 32]}
+    model = foreign.fp8(foreign.LLAMA.save(tmp_path / "source"), tmp_path, **weights)
+    edit_tensors(tmp_path, lambda ts: {n.replace("_scale", "_scale_inv"): t for n, t in ts.items()})
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]}
+    tiny.edit_json(tmp_path / "config.json", quantization_config=settings)
+    assert_matches(model, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["nf4", "fp4"])
+def test_rounding_while_loading_matches_bitsandbytes(name, tmp_path, pool):
+    model = tiny.tiny_llama(hidden_size=192, intermediate_size=320)
+    source = tiny.save(model, tmp_path / "source")
+    foreign.bnb(model, source, tmp_path / "packed", **BNB[name])
+    assert_matches(model, source, pool, quantize=name)
+
+
+def test_rounding_while_loading_matches_compressed_tensors(tmp_path):
+    model = foreign.LLAMA.save(source := tmp_path / "source")
+    foreign.fp8(model, tmp_path, rounds_inputs=True, strategy="channel")
+    assert answer(Offline(source, quantize="fp8")) == answer(Offline(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "santacoder", "falcon-40b", "bloom", "flan-t5"])
+def test_int8_while_loading_stays_close_and_is_smaller(family, tmp_path, pool):
+    model = VARIANTS[family].save(tmp_path)
+    engine = Offline(tmp_path, quantize="int8")
+    for output in (answer(engine), pool.run(2, answer, tmp_path, quantize="int8")[0]):
+        assert 1e-4 < logprob_errors(model, PROMPT, output).mean() < 0.1
+    assert engine.ready.weight_bytes < 0.8 * Offline(tmp_path).ready.weight_bytes
+
+
+@pytest.mark.parametrize("name", ["int8", "nf4"])
+def test_the_transformers_path_uses_bitsandbytes(name, tmp_path):
+    model = tiny.random_model("phi3", **foreign.LLAMA.config | {"pad_token_id": 0})
+    source, folder = tiny.save(model, tmp_path / "source"), tmp_path / "packed"
+    dense_bytes = Offline(source).ready.weight_bytes
+    foreign.bnb(model, source, folder, **BNB[name])
+    for engine in (Offline(source, quantize=name), Offline(folder)):
+        [output] = engine.run([PROMPT], 4, score=True)
+        assert logprob_errors(model, PROMPT, output).mean() < (0.1 if name == "int8" else 1e-3)
+        assert engine.ready.weight_bytes < 0.6 * dense_bytes
+        assert engine.ready.reuses_prefixes
