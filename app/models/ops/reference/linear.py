@@ -7,17 +7,19 @@ from torch import Tensor
 TILE = 16
 PACKED_TILES = (1, 2, 4, 8, 16, 32, 128)
 
-_tiles_by_shape: dict[tuple[torch.Size, bool], tuple[int, ...]] = {}
+_tiles_by_shape: dict[tuple[torch.Size, bool, bool], tuple[int, ...]] = {}
 
 
 class TiledLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, lasting: bool = True) -> None:
         self._weight, self._bias = weight, bias
         self._tiles: tuple[int, ...] = (TILE,)
-        if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            # oneDNN's packed layout is twice as fast on a few rows.
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, TILE)
-            shape = weight.shape, bias is None
+        on_cpu = weight.is_cpu and weight.dtype == torch.float32
+        self._onednn = on_cpu and torch.backends.mkldnn.is_available()
+        if self._onednn:
+            if lasting:  # oneDNN's packed layout is twice as fast on a few rows
+                self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, TILE)
+            shape = weight.shape, bias is None, lasting
             if shape not in _tiles_by_shape:
                 _tiles_by_shape[shape] = self._tiles_that_agree(weight.shape[1])
             self._tiles = _tiles_by_shape[shape]
@@ -33,7 +35,7 @@ class TiledLinear:
         return self._product(F.pad(x, (0, 0, 0, padding)))[: len(x)]
 
     def _product(self, x: Tensor) -> Tensor:
-        if not self._weight.is_mkldnn:
+        if not self._onednn:
             return F.linear(x, self._weight, self._bias)
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
         return y

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...quant.matrix import BITS, FP8_MAX, TABLES, Quantized, code_values, in_runs
-from .linear import TILE
+from .linear import TiledLinear
 
 _BLOCK = 2**20  # weights; they stay in the processor's cache while they are used
 
@@ -15,39 +15,41 @@ class PackedLinear:
         runs = in_runs(matrix)
         self._kind, self._rounds_inputs = matrix.kind, matrix.rounds_inputs
         self._bias, self._order, self._width = bias, runs.order, runs.codes.shape[1]
-        self._values = code_values(matrix.kind, runs.codes.device)
         codes = runs.codes.contiguous()
-        if BITS[matrix.kind] == 4:
+        if matrix.kind in TABLES:  # one look-up gives a byte's two neighbouring values
+            values = code_values(matrix.kind, codes.device)
+            self._pairs = torch.cartesian_prod(values, values).view(torch.int64).flatten()
+            codes = codes[:, 0::2] << 4 | codes[:, 1::2]
+        elif BITS[matrix.kind] == 4:
             low, high = codes.chunk(2, 1)
             codes = low | high << 4
         tensors = codes, runs.scales[:, :, None], runs.zeros[:, :, None]
-        height = max(_BLOCK // self._width // TILE, 1) * TILE
+        height = max(_BLOCK // self._width // 64, 1) * 64
         self._blocks = list(zip(*(tensor.split(height) for tensor in tensors), strict=True))
         self.bytes = sum(tensor.nbytes for tensor in tensors)
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows, dtype, x = len(x), x.dtype, x.float()
+        dtype, x = x.dtype, x.float()
         if self._rounds_inputs:
             x = _round_to_fp8(x)
         if self._order is not None:
             x = F.pad(x, (0, 1))[:, self._order]
-        tiles = F.pad(x, (0, self._width - x.shape[1], 0, -rows % TILE)).contiguous().split(TILE)
-        columns = []
-        for block in self._blocks:
-            weight = self._unpack(*block)
-            columns.append(torch.cat([F.linear(tile, weight) for tile in tiles])[:rows])
-        y = torch.cat(columns, 1)
+        x = F.pad(x, (0, self._width - x.shape[1]))
+        products = (TiledLinear(self._unpack(*b), None, lasting=False) for b in self._blocks)
+        y = torch.cat([product(x) for product in products], 1)
         return (y if self._bias is None else y + self._bias).to(dtype)
 
     def _unpack(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        if BITS[self._kind] == 4:
-            codes = torch.cat([codes & 15, codes >> 4], 1)
         shape = len(codes), scales.shape[1], -1
-        if self._kind in TABLES or self._kind == "fp8":
-            values = self._values.index_select(0, codes.flatten().int()).view(shape)
+        if self._kind in TABLES:
+            values = self._pairs.index_select(0, codes.flatten().int()).view(torch.float32)
+        elif self._kind == "fp8":  # as float16 bits, since torch converts FP8 one value at a time
+            bits = codes.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000)
+            values, scales = bits.view(torch.float16).float(), scales * 256
         else:
-            values = codes.float().view(shape).sub_(zeros.float())
-        return values.mul_(scales).flatten(1)
+            whole = torch.cat([codes & 15, codes >> 4], 1) if self._kind == "int4" else codes
+            values = whole.float().view(shape).sub_(zeros.float())
+        return values.view(shape).mul_(scales).flatten(1)
 
 
 def _round_to_fp8(x: Tensor) -> Tensor:
