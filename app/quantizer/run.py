@@ -67,6 +67,8 @@ def run(model: str, out: Path, settings: QuantizeSettings) -> QuantizeResult:
         raise StartupError(f"{model}'s tokenizer has tokens that the model lacks; replace it.")
 
     device = open_device(settings.engine, 0)
+    if device.type == "cuda":  # a worker needs a stream of its own, but the caller expects this one
+        torch.cuda.set_stream(torch.cuda.default_stream())
     ops = choose_ops(settings.engine, device, choose_dtype(settings.engine, config, device))
     try:
         calibration = Calibration(spec, checkpoint, ops, length)

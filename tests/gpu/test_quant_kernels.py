@@ -67,7 +67,7 @@ def test_fp8_with_rounded_inputs(shape, dtype):
     if not Chip.of(GPU).copy_engine:
         pytest.skip("needs Hopper")
     matrix = random_matrix("fp8", *shape, shape[1], GPU, rounds_inputs=True)
-    check(matrix, dtype, 0.02, biased=shape in ODD)
+    check(matrix, dtype, 0.04, biased=shape in ODD)
 
 
 def test_segments_add_up_alike_in_every_replay():

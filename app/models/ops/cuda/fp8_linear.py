@@ -73,6 +73,17 @@ def _fp8_kernel(
     tl.store(y + m.to(tl.int64)[None, :] * outputs + n[:, None], total, wanted)
 
 
+_FEW_ROWS_TILE = Tile(FEW_ROWS, 64, 128, 5, 4)
+_DEEP_FEW_ROWS_TILE = Tile(FEW_ROWS, 64, 256, 8, 4)  # for a program with a processor to itself
+_TILES = (
+    Tile(256, 128, 128, 4, 8),
+    Tile(128, 128, 128, 3, 8),
+    Tile(64, 128, 128, 4, 8),
+    Tile(64, 64, 256, 5, 4),
+    Tile(32, 64, 256, 6, 4),
+)
+
+
 class Fp8Product:
     def __init__(self, matrix: Quantized, bias: Tensor | None, chip: Chip) -> None:
         self.inputs, self._bias, self._chip = matrix.codes.shape[1], bias, chip
@@ -94,7 +105,7 @@ class Fp8Product:
             x, rounded, x_scales, self.inputs, width, FP8_MAX, block, num_warps=warps
         )
         y, tile = x.new_empty(rows, outputs), self._tile(rows)
-        _fp8_kernel[(triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs),)](
+        _fp8_kernel[(self._programs(rows, tile),)](
             rounded,
             x_scales,
             self._weight,
@@ -115,13 +126,14 @@ class Fp8Product:
         return y
 
     def _tile(self, rows: int) -> Tile:
-        """The largest that keeps most processors busy. A lone program needs a deep pipeline."""
-        outputs, processors = len(self._weight), self._chip.processors
+        """The one that leaves the busiest processor the least to load."""
+        processors = self._chip.processors
         if rows <= FEW_ROWS:
-            lone = outputs <= 64 * processors
-            return Tile(FEW_ROWS, 64, 256, 8, 4) if lone else Tile(FEW_ROWS, 64, 128, 5, 4)
-        for tile in (Tile(256, 128, 128, 4, 8), Tile(128, 128, 128, 3, 8), Tile(64, 64, 128, 3, 4)):
-            programs = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
-            if 2 * rows > tile.rows and programs >= processors * (1 + (tile.rows == 64)) * 7 // 8:
-                return tile
-        return Tile(32, 64, 256, 4, 4)
+            alone = self._programs(rows, _FEW_ROWS_TILE) <= processors
+            return _DEEP_FEW_ROWS_TILE if alone else _FEW_ROWS_TILE
+        return min(
+            _TILES, key=lambda t: -(-self._programs(rows, t) // processors) * (t.rows + t.outputs)
+        )
+
+    def _programs(self, rows: int, tile: Tile) -> int:
+        return -(-rows // tile.rows) * -(-len(self._weight) // tile.outputs)

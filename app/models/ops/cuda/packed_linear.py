@@ -18,7 +18,7 @@ from .chip import Chip
 from .linear import FEW_ROWS, Tile
 
 CHUNK = 128  # inputs in one step; four threads share them, and each has four cells of eight
-MAX_SEGMENTS = 8
+_MAX_SEGMENTS = 8
 _SEGMENT_CHUNKS = 4  # at least
 _PROGRAMS_PER_PROCESSOR = 4
 
@@ -79,7 +79,6 @@ def _packed_kernel(
     ADJACENT: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    MAX_SEGMENTS: tl.constexpr,
 ) -> None:
     """Given `sums`, a program takes one segment, and the last of a tile to finish adds them up."""
     tile, segment, segments = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -118,9 +117,12 @@ def _packed_kernel(
         tl.store(sums + segment * rows * outputs + places, part, wanted)
         tl.debug_barrier()  # one thread announces the stores of all
         if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == segments - 1:
-            for index in tl.static_range(MAX_SEGMENTS):
-                source = sums + index * rows * outputs + places
-                total += tl.load(source, wanted & (index < segments), 0.0, cache_modifier=".cg")
+            together: tl.constexpr = 128 // ROWS  # as many loads in flight as registers allow
+            for base in range(0, segments, together):
+                for index in tl.static_range(together):
+                    source = sums + (base + index) * rows * outputs + places
+                    stored = wanted & (base + index < segments)
+                    total += tl.load(source, stored, 0.0, cache_modifier=".cg")
             _finish(total, bias, y + places, n, outputs, wanted)
             tl.store(arrivals + tile, 0)
 
@@ -180,10 +182,10 @@ class PackedProduct:
         self._factors = factors.transpose(0, 1).contiguous()  # [chunk, output, run]
         self._order = None if runs.order is None else runs.order.int()
 
-        self._busy = _PROGRAMS_PER_PROCESSOR * chip.processors
-        segments = min(triton.cdiv(self._busy, height // _FEW_ROWS_TILE.outputs), MAX_SEGMENTS)
+        busy = _PROGRAMS_PER_PROCESSOR * chip.processors
+        segments = min(busy // (height // _FEW_ROWS_TILE.outputs), _MAX_SEGMENTS) or 1
         self._segment_chunks = max(triton.cdiv(chunks, segments), _SEGMENT_CHUNKS)
-        self._arrivals = self._cells.new_zeros(self._busy)
+        self._arrivals = self._cells.new_zeros(busy)
         self.bytes = self._cells.nbytes + self._factors.nbytes
 
     def variant(self, rows: int) -> Hashable:
@@ -218,7 +220,6 @@ class PackedProduct:
             ADJACENT=self._adjacent,
             ROWS=tile.rows,
             OUTPUTS=tile.outputs,
-            MAX_SEGMENTS=MAX_SEGMENTS,
             num_stages=tile.stages,
             num_warps=tile.warps,
         )
