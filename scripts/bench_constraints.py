@@ -31,7 +31,7 @@ ENDLESS_LIST = {"structured_outputs": {"json": {"type": "array", "items": PERSON
 async def seconds_per_token(session: aiohttp.ClientSession, body: dict[str, Any]) -> float:
     async with session.post("/v1/completions", json=body) as response:
         response.raise_for_status()
-        head = await response.content.readany()
+        head = await response.content.readuntil(b"data:")
         first = time.perf_counter()
         events = head + await response.content.read()
     if b'"finish_reason":"length"' not in events:

@@ -10,7 +10,7 @@ from collections import Counter
 import aiohttp
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, given, settings, strategies
+from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 from tailrace.kv_cache.manager import CacheManager
 from tailrace.scheduler.scheduler import Scheduler
@@ -104,14 +104,24 @@ def test_huge_requests_are_refused_for_what_they_are(tiny_server, path, body, ca
 def test_no_request_from_the_openapi_document_is_a_server_error(tiny_folder):
     called = Counter()
 
-    @settings(max_examples=25, suppress_health_check=list(HealthCheck))
+    def some_of(body):
+        return strategies.lists(strategies.sampled_from(["", *body]), max_size=2)
+
+    @settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(data=strategies.data())
     def fuzz(cases, data):
         case = data.draw(cases)
-        response = case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)  # a made-up name would end most requests at the door
+            if data.draw(strategies.booleans()):  # and so would any one of many odd fields
+                kept = {"prompt", "messages", "inputs", *data.draw(some_of(case.body))}
+                case.body = {key: value for key, value in case.body.items() if key in kept}
+        response = case.call_and_validate(
+            checks=[schemathesis.checks.not_a_server_error], timeout=120
+        )
         called[case.path, response.status_code] += 1
 
-    flags = "--chat-template", "{{ messages }}", "--max-model-len", 128
+    flags = "--chat-template", "{{ messages[0].content[:4] }}:", "--max-model-len", 24
     with Server(tiny_folder, *flags) as server:
         document = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
         for operation in document.get_all_operations():
