@@ -13,6 +13,7 @@ from ..sharding.layers import Linear, Outputs, ParallelVocabulary, Projection
 from ..sharding.partition import vocabulary_share
 from .checkpoint import Checkpoint
 from .ops.base import Norm, Ops
+from .quant.integers import awq_activation_scales
 from .quant.matrix import Quantized, stack
 from .quant.rounding import round_to_nearest
 from .quant.scheme import Scheme
@@ -72,7 +73,8 @@ class Weights:
             self._product(matrices[start:stop], biases[start:stop] if with_bias else [])
             for start, stop in pairwise([0, *breaks, len(matrices)])
         ]
-        return products[0] if len(products) == 1 else partial(_side_by_side, products)
+        product = products[0] if len(products) == 1 else partial(_side_by_side, products)
+        return self._with_input_scales(product, outputs[0][0], inputs)
 
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, tied: bool
@@ -107,6 +109,13 @@ class Weights:
     def _read_quantized(self, projection: Projection) -> Quantized | None:
         layer = StoredLayer(projection, self._checkpoint, self._prefix, self.ops.device)
         return self._scheme.read(layer) if self._scheme.read else None
+
+    def _with_input_scales(self, product: Linear, projection: Projection, inputs: range) -> Linear:
+        name = next(filter(self.has, awq_activation_scales(projection.name)), None)
+        if not name:
+            return product
+        scales = self._join([self._stored(name, projection.inputs)[inputs.start : inputs.stop]])
+        return lambda x: product(x / scales)
 
     def _product(self, matrices: Sequence[Tensor | Quantized], biases: list[Tensor]) -> Linear:
         bias = self._join(biases) if biases else None

@@ -86,6 +86,16 @@ def test_awq(family, tmp_path, pool):
     assert_matches(foreign.awq(foreign.FAMILIES[family].save(tmp_path), tmp_path), tmp_path, pool)
 
 
+@pytest.mark.parametrize(("family", "name"), [("falcon-7b", "act"), ("bloom", "gelu_impl")])
+def test_awq_with_scaled_activations(family, name, tmp_path, pool):
+    model = foreign.awq(foreign.FAMILIES[family].save(tmp_path), tmp_path)
+    mlp = model.transformer.h[1].mlp
+    scales = torch.rand(mlp.dense_4h_to_h.in_features) + 0.5
+    getattr(mlp, name).register_forward_hook(lambda _, __, output: output / scales)
+    edit_tensors(tmp_path, lambda ts: ts | {f"transformer.h.1.mlp.{name}.scales": scales})
+    assert_matches(model, tmp_path, pool)
+
+
 @pytest.mark.parametrize(
     ("name", "family"),
     [

@@ -98,6 +98,13 @@ def awq_reader(config: ModelConfig) -> Reader:
     return read
 
 
+def awq_activation_scales(module: str) -> list[str]:
+    """Where AWQ may keep divisors for a module's inputs: an ungated MLP cannot absorb them."""
+    parent, _, name = module.rpartition(".")
+    follows_activation = name in ("dense_4h_to_h", "c_proj")
+    return [f"{parent}.act.scales", f"{parent}.gelu_impl.scales"] if follows_activation else []
+
+
 def _group_size(config: ModelConfig, *keys: str) -> int | None:
     """None for whole rows."""
     return None if config.number(*keys, default=128) == -1 else config.size(*keys, default=128)
