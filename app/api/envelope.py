@@ -37,8 +37,9 @@ class Envelope:
         }
 
     async def whole(self) -> Json:
-        entries = map(self._render, await self._generation.results())
-        large = self._generation.backlog > _INLINE_ENTRIES
+        results = await self._generation.results()
+        entries, echoes = map(self._render, results), sum(c.seq.prompt_len for c in results)
+        large = self._generation.backlog + echoes > _INLINE_ENTRIES
         choices = await asyncio.to_thread(lambda: list(entries)) if large else list(entries)
         return self._head | {"choices": choices, "usage": self._usage()}
 

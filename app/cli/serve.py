@@ -1,6 +1,8 @@
 """`tailrace serve`."""
 
+import signal
 import socket
+import sys
 from typing import Annotated
 
 import typer
@@ -27,6 +29,9 @@ def serve(
 
     if not (chosen := model_id or model):
         raise StartupError("Name a model: tailrace serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    # Until the server has its own handlers. asyncio's would wait for a download to finish.
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _bind(server) as listener:
         uvloop.run(_run(chosen, engine, server, listener))
 

@@ -103,19 +103,17 @@ def test_huge_requests_are_refused_for_what_they_are(tiny_server, path, body, ca
 
 def test_no_request_from_the_openapi_document_is_a_server_error(tiny_folder):
     called = Counter()
-
-    def some_of(body):
-        return strategies.lists(strategies.sampled_from(["", *body]), max_size=2)
+    sound = {"prompt": "a", "inputs": "a", "messages": [{"role": "user", "content": "a"}]}
 
     @settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(data=strategies.data())
     def fuzz(cases, data):
         case = data.draw(cases)
-        if isinstance(case.body, dict):
-            case.body.pop("model", None)  # a made-up name would end most requests at the door
-            if data.draw(strategies.booleans()):  # and so would any one of many odd fields
-                kept = {"prompt", "messages", "inputs", *data.draw(some_of(case.body))}
-                case.body = {key: value for key, value in case.body.items() if key in kept}
+        # Among many odd fields one is always refused, so half of the requests keep only a few.
+        if isinstance(case.body, dict) and case.body and data.draw(strategies.booleans()):
+            kept = data.draw(strategies.lists(strategies.sampled_from([*case.body]), max_size=3))
+            base = {key: sound[key] for key in sound.keys() & case.body.keys()}
+            case.body = base | {key: case.body[key] for key in kept}
         response = case.call_and_validate(
             checks=[schemathesis.checks.not_a_server_error], timeout=120
         )

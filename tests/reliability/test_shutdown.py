@@ -1,12 +1,13 @@
 """How the server ends."""
 
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.support.server import Server, wait_until
+from tests.support.server import TAILRACE, Server, wait_until
 
 LONG = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True}
 
@@ -56,3 +57,16 @@ def test_even_a_frozen_worker_dies_with_the_front_process(tiny_folder):
         workers[0].suspend()
         server.process.kill()
         assert wait_until(lambda: all(map(is_gone, workers)), 30)
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_during_start_up_is_quiet(tiny_folder, sent, status):
+    command = [*TAILRACE, "serve", tiny_folder, "--port", "0", "--device", "cpu"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as front:
+        (worker,) = wait_until(front.children)
+        wait_until(lambda: any("libtorch" in mapping.path for mapping in worker.memory_maps()))
+        worker.suspend()
+        front.send_signal(sent)
+        assert "Traceback" not in front.communicate(timeout=60)[1]
+    assert front.returncode == status
+    assert is_gone(worker)

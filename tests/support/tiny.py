@@ -10,6 +10,14 @@ SPECIALS = ["<s>", "</s>"]
 BOS, EOS = 256, 257
 VOCAB = 258
 SPARE_ROWS = 9
+LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
 
 
 def save_tokenizer(folder, specials=()):
@@ -51,15 +59,7 @@ def save(model, folder, **options):
 
 
 def tiny_llama(**config):
-    sizes = {
-        "hidden_size": 48,
-        "intermediate_size": 88,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-    }
-    return random_model("llama", **sizes | config)
+    return random_model("llama", **LLAMA | config)
 
 
 def edit_json(path, drop=(), **changes):

@@ -7,15 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
+from tests.support.tiny import LLAMA
 
-LLAMA = {
-    "hidden_size": 48,
-    "intermediate_size": 88,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 1024,
-}
 GPT = {"n_embd": 80, "n_head": 5, "n_layer": 2, "n_inner": 104, "n_positions": 1024}
 FALCON = {"hidden_size": 112, "num_attention_heads": 7, "num_hidden_layers": 2}
 GROUPED = FALCON | {"hidden_size": 96, "num_attention_heads": 6, "num_kv_heads": 2}
