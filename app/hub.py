@@ -24,6 +24,7 @@ SETTINGS_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     *QUANTIZER_FILES,
 )
 OLD_TOKENIZER_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
@@ -68,9 +69,11 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
     patterns = (
         SETTINGS_FILES + extras + (() if "tokenizer.json" in offered else OLD_TOKENIZER_FILES)
     )
-    wanted = [
-        name for name in offered if "/" not in name and any(fnmatch(name, p) for p in patterns)
-    ]
+    wanted = sorted(
+        name
+        for name in offered
+        if any(fnmatch(name, p) and name.count("/") == p.count("/") for p in patterns)
+    )
     for name in WEIGHT_FILES:
         if name in offered:
             wanted.append(name)
@@ -83,10 +86,14 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
             break
     else:
         wanted += filter(None, [quantizer_weight_file(offered)])
-    cached = _cached_folder(model, revision)
-    if cached and cached.name == info.sha and all((cached / name).exists() for name in wanted):
-        return cached
-    return Path(hub.snapshot_download(model, revision=revision, allow_patterns=wanted))
+    folder = _cached_folder(model, revision)
+    if folder and folder.name == info.sha:
+        wanted = [name for name in wanted if not (folder / name).exists()]
+    for name in wanted:  # one at a time on this thread, where Ctrl-C can interrupt it
+        hub.hf_hub_download(model, name, revision=revision)
+    if not (folder := _cached_folder(model, revision)):
+        raise FileNotFoundError("it has no config.json")
+    return folder
 
 
 def _cached_folder(model: str, revision: str | None) -> Path | None:

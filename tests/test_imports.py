@@ -16,6 +16,7 @@ MAY_IMPORT = {
     "worker": {"models"},
     "models": {"kv_cache", "sharding"},
     "sharding": set(),
+    "quantizer": {"hub", "models", "progress", "sharding", "text"},
 }
 FRONT = "api", "generation", "text", "scheduler", "kv_cache"
 

@@ -114,12 +114,14 @@ class Decoder:
         self.layers = [Layer(shared, weights, index) for index in weights.each_layer(spec.layers)]
         self.final_norm = _norm(spec, weights, names.final_norm)
 
-    def __call__(self, batch: Batch) -> Tensor:
-        x, residual = self.vocabulary.embed(batch.token_ids), None
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        x = self.vocabulary.embed(token_ids)
         if self.position_embedding is not None:
-            x = x + F.embedding(batch.positions, self.position_embedding)
-        if self.embedding_norm:
-            x, _ = self.ops.norm(x, None, self.embedding_norm)
+            x = x + F.embedding(positions, self.position_embedding)
+        return self.ops.norm(x, None, self.embedding_norm)[0] if self.embedding_norm else x
+
+    def __call__(self, batch: Batch) -> Tensor:
+        x, residual = self.embed(batch.token_ids, batch.positions), None
         for layer in self.layers:
             x, residual = layer(x, residual, batch)
         return self.ops.norm(x, residual, self.final_norm)[0]

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..errors import StartupError
 from ..hub import OLD_TOKENIZER_FILES, SETTINGS_FILES
 
-_COPIED = *SETTINGS_FILES, *OLD_TOKENIZER_FILES, "*.py", "LICENSE*", "NOTICE*", "*/*.jinja"
+_COPIED = *SETTINGS_FILES, *OLD_TOKENIZER_FILES, "*.py", "LICENSE*", "NOTICE*"
 
 
 def check_writable(folder: Path) -> None:

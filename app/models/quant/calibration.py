@@ -154,15 +154,8 @@ class Calibration:
 
     def _embed(self, texts: Tensor) -> list[Tensor]:
         """The first layer's inputs. They wait on the host."""
-        decoder, states = self._decoder, []
-        for text in texts.to(self._ops.device):
-            x = decoder.vocabulary.embed(text)
-            if decoder.position_embedding is not None:
-                x = x + decoder.position_embedding[: len(text)]
-            if decoder.embedding_norm:
-                x, _ = self._ops.norm(x, None, decoder.embedding_norm)
-            states.append(x.cpu())
-        return states
+        positions = torch.arange(texts.shape[1], device=self._ops.device)
+        return [self._decoder.embed(text, positions).cpu() for text in texts.to(self._ops.device)]
 
     def _advance(self, states: list[Tensor], layer: Layer, batch: Batch) -> None:
         for state in states:

@@ -63,9 +63,9 @@ class ReferenceOps(Ops):
             first, second = rotated.chunk(2, dim=2)
             rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], 2))
         entries = heads[:, -2 * kv_heads :].to(cache.dtype).nan_to_num(0, 0, 0)
-        live = slots >= 0
-        blocks, offsets = slots[live] // block_size, slots[live] % block_size
-        cache[blocks, :, :, offsets] = entries[live].view(-1, 2, kv_heads, dim)
+        if slots.min() < 0:
+            entries, slots = entries[slots >= 0], slots[slots >= 0]
+        cache[slots // block_size, :, :, slots % block_size] = entries.view(-1, 2, kv_heads, dim)
         return queries.flatten(1).to(qkv.dtype)
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:

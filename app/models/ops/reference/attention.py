@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base import Attention, Scoring, Spans
 from ..tiles import cut_into_tiles
 
-TILE = 16  # query rows; a row is one head of one token, and a tile's rows share a KV head
+TILE = 8  # query rows; a row is one head of one token, and a tile's rows share a KV head
 SEGMENT = 128
 LOWEST = -1e30
 
@@ -101,7 +101,7 @@ class ReferenceAttention(Attention):
             scores += self._bias(live, key_positions, scoring)
         peak = scores.masked_fill_(hidden, LOWEST).amax(3, keepdim=True)
         # exp is many times slower where it underflows.
-        weights = scores.sub_(peak).clamp_(min=-80).exp_().masked_fill_(hidden, 0)
+        weights = scores.sub_(peak).clamp_(min=-80).exp_().mul_(~hidden)
         return peak, weights.sum(3, keepdim=True), weights @ values
 
     def _bias(self, live: slice, key_positions: Tensor, scoring: Scoring) -> Tensor:

@@ -18,15 +18,16 @@ class TiledLinear:
         self._onednn = on_cpu and torch.backends.mkldnn.is_available()
         if self._onednn:
             if lasting:  # oneDNN's packed layout is twice as fast on a few rows
-                self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, TILE)
+                self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_TILES[-1])
             shape = weight.shape, bias is None, lasting
             if shape not in _tiles_by_shape:
                 _tiles_by_shape[shape] = self._tiles_that_agree(weight.shape[1])
             self._tiles = _tiles_by_shape[shape]
 
     def __call__(self, x: Tensor) -> Tensor:
-        parts = [self._padded_product(part) for part in x.split(self._tiles[-1])]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        if len(x) <= self._tiles[-1]:
+            return self._padded_product(x)
+        return torch.cat([self._padded_product(part) for part in x.split(self._tiles[-1])])
 
     def _padded_product(self, x: Tensor) -> Tensor:
         padding = next(tile for tile in self._tiles if tile >= len(x)) - len(x)
