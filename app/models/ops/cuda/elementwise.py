@@ -136,7 +136,7 @@ def _rotate_kernel(
     slot = tl.load(slots + token).to(tl.int64)
     page = slot // PAGE * (2 * KV_HEADS) + heads - HEADS
     finite = tl.where(tl.abs(result.to(tl.float32)) < float("inf"), result, 0.0)
-    cached = live & (heads >= HEADS) & (slot >= 0)
+    cached = live & (tl.where(is_query, -1, slot) >= 0)
     tl.store(cache + (page * PAGE + slot % PAGE) * DIM + dims, finite, cached)
 
 
