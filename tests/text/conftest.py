@@ -28,7 +28,8 @@ def _sentencepiece(folder):
 
 @pytest.fixture(scope="session", params=["byte-level", "byte-fallback", "unigram"])
 def tokenizer_folder(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param, numbered=False)
+    folder = tmp_path_factory.mktemp("tokenizer") / request.param
+    folder.mkdir()
     if request.param == "byte-fallback":
         reference = _sentencepiece(folder)
     else:

@@ -121,7 +121,7 @@ def _packed_kernel(
             for base in range(0, segments, together):
                 for index in tl.static_range(together):
                     source = sums + (base + index) * rows * outputs + places
-                    stored = wanted & (base + index < segments)
+                    stored = wanted & (base + index + tl.zeros_like(n)[:, None] < segments)
                     total += tl.load(source, stored, 0.0, cache_modifier=".cg")
             _finish(total, bias, y + places, n, outputs, wanted)
             tl.store(arrivals + tile, 0)
