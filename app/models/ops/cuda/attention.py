@@ -15,7 +15,6 @@ from .chip import Chip
 PAGE, SEGMENT, TILE = map(tl.constexpr, (layout.PAGE, layout.SEGMENT, layout.TILE))
 HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
 LOG2_E = tl.constexpr(1.4426950408889634)
-_MAX_STAGES = 5
 
 # A running softmax, in base 2: each row's highest score, sum of weights and weighted values.
 # Triton tries to compile the names in annotations, so those that are not its own are quoted.
@@ -79,11 +78,11 @@ def _add_page(
     pages: "Any",
     scoring: "Any",
     start: tl.tensor,
-    masked: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BIAS: tl.constexpr,
     COPY_ENGINE: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
     q, _, positions, last_keys = rows
@@ -94,7 +93,7 @@ def _add_page(
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
     if BIAS is not None:
         scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
-    if masked:
+    if MASKED:
         scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
     if window is not None:
         scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
@@ -155,11 +154,17 @@ def _attention_kernel(
         state = _empty(TILE, DIMS)
         for segment in range(start // SEGMENT * SEGMENT, high, SEGMENT):
             begin, end = tl.maximum(segment, start), tl.minimum(segment + SEGMENT, high)
+            diagonal = tl.maximum(begin, tl.minimum(clear // PAGE * PAGE, end))
+            if BIAS == "table":  # its gather lets the compiler order each loop's sums differently
+                diagonal = begin
             part = _empty(TILE, DIMS)
-            for at in tl.range(begin, end, PAGE):
-                masked = at + PAGE > clear
+            for at in tl.range(begin, diagonal, PAGE):
                 part = _add_page(
-                    part, rows, pages, scoring, at, masked, KV_HEADS, DIM, BIAS, COPY_ENGINE
+                    part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE, False
+                )
+            for at in tl.range(diagonal, end, PAGE, num_stages=1):
+                part = _add_page(
+                    part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE, True
                 )
             state = _merge(state, part)
 
@@ -210,12 +215,10 @@ class PagedAttention(Attention):
         self._dims = max(16, triton.next_power_of_2(heads.dim))
         self._copy_engine = chip.copy_engine and heads.dim % 8 == 0
         page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
-        # Registers allow two programs on a processor. Each holds its queries, and buffers of a
-        # key and a value page. A buffer takes two stages: one finds the page, the next loads it.
-        resident = 2 if 12 * page_bytes <= chip.shared_memory else 1
-        buffers = (chip.shared_memory // resident // page_bytes - 1) // 2
-        self._programs = chip.processors * resident
-        self._stages = min(max(2 * buffers - 1, 1), _MAX_STAGES)
+        # A program holds its queries, and a key and a value page for each stage.
+        self._stages = 2 if 6 * page_bytes <= chip.shared_memory else 1
+        resident = chip.shared_memory // ((2 * self._stages + 2) * page_bytes)
+        self._programs = chip.processors * min(max(resident, 1), 2 if self._dims > 64 else 3)
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=ops.device)
