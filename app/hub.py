@@ -1,5 +1,6 @@
 """Turns MODEL into a local folder, downloading only what is needed."""
 
+import logging
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from .model_files import (
     quantizer_weight_file,
     shard_names,
 )
+
+log = logging.getLogger(__name__)
 
 SETTINGS_FILES = (
     "config.json",
@@ -89,7 +92,9 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
     folder = _cached_folder(model, revision)
     if folder and folder.name == info.sha:
         wanted = [name for name in wanted if not (folder / name).exists()]
-    for name in wanted:  # one at a time on this thread, where Ctrl-C can interrupt it
+    # One at a time on this thread, where Ctrl-C can interrupt it. Bars show only on a terminal.
+    for number, name in enumerate(wanted, 1):
+        log.info("Downloading %s (file %d of %d)", name, number, len(wanted))
         hub.hf_hub_download(model, name, revision=revision)
     if not (folder := _cached_folder(model, revision)):
         raise FileNotFoundError("it has no config.json")
