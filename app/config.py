@@ -83,6 +83,9 @@ class EngineSettings(Settings):
     attention: Literal["auto", "flash-attn"] = flag(
         "auto", "auto is Tailrace's own kernels; flash-attn needs tailrace[flash]."
     )
+    speculate: str | None = flag(
+        None, "Draft tokens ahead: ngram, or a small model with the same tokenizer."
+    )
     max_model_len: int | None = flag(
         None, "Longest prompt plus output. Default: what the model and the cache allow.", minimum=2
     )
