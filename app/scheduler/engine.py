@@ -202,7 +202,8 @@ class Engine:
         if self.scheduler.cache.reuse_prefixes:
             self.stats.prefix_queries += seq.prompt_len
             self.stats.prefix_hits += seq.cached_tokens or 0
-        self.stats.queue_time.observe(time.monotonic() - self._clients[seq].arrived)
+        seq.admitted_at = time.monotonic()
+        self.stats.queue_time.observe(seq.admitted_at - self._clients[seq].arrived)
 
     def _fail(self, seq: Sequence, error: TailraceError) -> None:
         if client := self._clients.get(seq):  # a failed sibling may have cancelled it already

@@ -25,6 +25,7 @@ class Sequence:
     computed: int = 0  # tokens in the cache once the steps in flight have run
     pending: int = 0  # tokens that steps in flight will sample
     cached_tokens: int | None = None  # of the prompt, at the first admission
+    admitted_at: float = 0.0  # the monotonic clock at the first admission; set by the engine
     finished: bool = False
 
     def __post_init__(self) -> None:
