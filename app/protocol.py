@@ -9,6 +9,7 @@ from .config import EngineSettings
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # in a logit bias, and in stop ids
 NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banned
+NGRAM = "ngram"  # any other value of `speculate` names a draft model
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -2,12 +2,16 @@
 
 import logging
 import time
+from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from ..config import EngineSettings
+from ..errors import StartupError
 from ..hub import fetch_model
 from ..progress import ProgressDisplay
+from ..protocol import NGRAM
 from ..scheduler.engine import Engine
 from ..scheduler.supervisor import Supervisor
 from ..text.chat_template import ChatTemplate
@@ -30,12 +34,17 @@ class Launch:
 
     def __enter__(self) -> Self:
         self._began = time.monotonic()
+        draft = self._fetch_draft()
+        if draft:  # the workers take it as a folder
+            self._settings = replace(self._settings, speculate=str(draft))
         self._workers = Supervisor(self._settings)
         try:
             self._folder = fetch_model(self._model, self._settings)
             self._tokenizer = Tokenizer.load(self._folder, self._settings.trust_remote_code)
             self._defaults = Defaults.read(self._folder, self._tokenizer)
             self._workers.load(self._folder, self._tokenizer.size)
+            if draft:
+                self._check_tokenizer(draft)
             self._template = ChatTemplate.load(
                 self._folder, self._tokenizer, self._settings.chat_template
             )
@@ -49,6 +58,20 @@ class Launch:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._workers.close()
+
+    def _fetch_draft(self) -> Path | None:
+        name = self._settings.speculate
+        if not name or name == NGRAM:
+            return None
+        return fetch_model(name, replace(self._settings, revision=None))
+
+    def _check_tokenizer(self, draft: Path) -> None:
+        theirs = Tokenizer.load(draft, self._settings.trust_remote_code)
+        if theirs.backend.get_vocab() != self._tokenizer.backend.get_vocab():
+            raise StartupError(
+                f"The draft model's tokenizer differs from that of {self._model}; "
+                "give --speculate a model of the same family, or ngram."
+            )
 
     async def ready(self) -> Service:
         """The caller must keep `service.engine.run()` going for as long as it serves."""
