@@ -1,7 +1,6 @@
 """Chooses a rank's device, number format, ops, collectives and step limits."""
 
 import logging
-import os
 
 import torch
 
@@ -10,16 +9,17 @@ from ..errors import StartupError
 from ..sharding.group import DistributedGroup, Group
 from .model_config import ModelConfig
 from .ops.base import Limits, Ops
+from .ops.cpu import CpuOps
+from .ops.cpu.library import BuildError
+from .ops.cpu.threads import thread_count
 from .ops.reference import ReferenceOps
 
 log = logging.getLogger(__name__)
 
 
 def open_device(settings: EngineSettings, rank: int) -> torch.device:
-    ranks = settings.tensor_parallel_size
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+        torch.set_num_threads(thread_count(settings.tensor_parallel_size))
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise StartupError("PyTorch sees no CUDA GPU; check the driver, or use --device cpu.")
@@ -75,6 +75,15 @@ def choose_ops(settings: EngineSettings, device: torch.device, dtype: torch.dtyp
         return CudaOps(device, dtype)
     if device.type == "cuda":
         log.warning("The tuned kernels need a 16-bit dtype and Ampere or later; this will be slow.")
+        return ReferenceOps(device, dtype)
+    try:
+        return CpuOps(device, dtype, thread_count(settings.tensor_parallel_size))
+    except BuildError as error:
+        log.warning(
+            "The tuned CPU kernels are unavailable (%s), so this will be slow; "
+            "install GCC or Clang, or name one in CC.",
+            error,
+        )
     return ReferenceOps(device, dtype)
 
 

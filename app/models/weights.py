@@ -13,6 +13,8 @@ from ..sharding.layers import Linear, Outputs, ParallelVocabulary, Projection
 from ..sharding.partition import vocabulary_share
 from .checkpoint import Checkpoint
 from .ops.base import Norm, Ops
+from .ops.cpu import CpuOps
+from .ops.cpu.vocabulary import PackedVocabulary
 from .quant.integers import awq_activation_scales
 from .quant.matrix import Quantized, stack
 from .quant.rounding import round_to_nearest
@@ -82,17 +84,22 @@ class Weights:
         """A tied table may be stored under either name. Two that differ are not tied after all."""
         rows = vocabulary_share(size, self.group.size, self.group.rank)
         names, cut = [f"{embedding}.weight", f"{head}.weight"], slice(rows.start, rows.stop)
-        if packed_head := self._read_quantized(Projection(head, size, width)):
-            table = self._join([self._stored(names[0], size, width)[cut]], len(rows))
-            product = self._product([packed_head.select(cut).padded(len(rows))], [])
-            return ParallelVocabulary(self.group, size, table, product)
-        if tied:
+        packed_head = self._read_quantized(Projection(head, size, width))
+        if packed_head:
+            del names[1]
+        elif tied:
             names = list(filter(self.has, names)) or names
         shards = [self._stored(name, size, width)[cut] for name in names]
         if tied and len(shards) == 2 and torch.equal(shards[0], shards[1]):
             del shards[1]
-        tables = [self._join([shard], len(rows)) for shard in shards]
-        return ParallelVocabulary(self.group, size, tables[0], self.ops.linear(tables[-1], None))
+        table, *untied = (self._join_matrices([shard], len(rows)) for shard in shards)
+        product = self.ops.linear(untied[0], None) if untied else None
+        if packed_head:
+            product = self._product([packed_head.select(cut).padded(len(rows))], [])
+        if isinstance(self.ops, CpuOps):
+            packed = self.ops.linear(table, None)
+            return PackedVocabulary(self.group, size, packed, product or packed, self.ops.dtype)
+        return ParallelVocabulary(self.group, size, table, product or self.ops.linear(table, None))
 
     def _cut(
         self, projection: Projection, cuts: list[slice], columns: slice
@@ -120,7 +127,7 @@ class Weights:
     def _product(self, matrices: Sequence[Tensor | Quantized], biases: list[Tensor]) -> Linear:
         bias = self._join(biases) if biases else None
         if dense := [matrix for matrix in matrices if isinstance(matrix, Tensor)]:
-            return self.ops.linear(self._join(dense), bias)
+            return self.ops.linear(self._join_matrices(dense), bias)
         packed = stack([matrix for matrix in matrices if isinstance(matrix, Quantized)])
         product = self.ops.quantized_linear(packed, bias)
         self.bytes += product.bytes
@@ -129,11 +136,20 @@ class Weights:
     def _stored(self, name: str, *shape: int) -> Tensor:
         return self._checkpoint.tensor(self._checkpoint.resolve(name, self._prefix), *shape)
 
-    def _join(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
+    def _join_matrices(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
+        """The CPU kernels widen 16-bit weights as they read them, which loses nothing."""
+        stored = parts[0].dtype
+        is_narrow = stored.itemsize < self.ops.dtype.itemsize
+        kept = isinstance(self.ops, CpuOps) and is_narrow and all(p.dtype == stored for p in parts)
+        return self._join(parts, rows, stored if kept else None)
+
+    def _join(
+        self, parts: list[Tensor], rows: int | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """Stack the parts on the device, with zeros below them up to `rows`."""
         rows = rows or sum(map(len, parts))
         joined = torch.empty(
-            rows, *parts[0].shape[1:], dtype=self.ops.dtype, device=self.ops.device
+            rows, *parts[0].shape[1:], dtype=dtype or self.ops.dtype, device=self.ops.device
         )
         filled = 0
         for part in parts:

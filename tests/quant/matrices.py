@@ -5,6 +5,12 @@ import torch
 from tailrace.models.quant.matrix import BITS, Quantized, code_values
 
 KINDS = list(BITS)
+LAYOUTS = {
+    "groups": {"inputs": 1152, "size": 64},
+    "short-group": {"inputs": 200, "size": 128},
+    "act-order": {"inputs": 320, "size": 32, "shuffled": True},
+    "whole-rows": {"inputs": 256, "size": 256},
+}
 
 
 def random_matrix(kind, outputs, inputs, size, device="cpu", shuffled=False, rounds_inputs=False):

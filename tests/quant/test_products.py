@@ -5,15 +5,9 @@ import torch
 
 from tailrace.models.ops.reference import ReferenceOps
 from tailrace.models.quant.matrix import BITS, code_values
-from tests.quant.matrices import KINDS, random_matrix, relative_error
+from tests.quant.matrices import KINDS, LAYOUTS, random_matrix, relative_error
 
 CPU = torch.device("cpu")
-LAYOUTS = {
-    "groups": {"inputs": 1152, "size": 64},
-    "short-group": {"inputs": 200, "size": 128},
-    "act-order": {"inputs": 320, "size": 32, "shuffled": True},
-    "whole-rows": {"inputs": 256, "size": 256},
-}
 
 
 @pytest.fixture(autouse=True)

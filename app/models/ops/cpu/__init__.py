@@ -1,1 +1,125 @@
-"""The tuned CPU back end."""
+"""The tuned CPU back end: a few C kernels, compiled for the host when they are first needed.
+
+They compute in float32, and a result's bits depend on neither the batch nor the thread count.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ...quant.matrix import Quantized
+from ..base import Activation, Attention, Heads, Limits, Norm, Ops
+from ..reference import sampling
+from .arena import Arena
+from .attention import PagedAttention
+from .formats import ACTIVATIONS, FORMATS, address, dense
+from .library import load_kernels
+from .linear import DenseProduct, QuantizedProduct
+
+
+class CpuOps(Ops):
+    block_size = 16
+    pads_rows = uses_graphs = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
+        """Raises BuildError. The threads belong to the process, so the latest count holds."""
+        super().__init__(device, dtype)
+        self._kernels, self._arena = load_kernels(), Arena()
+        self._kernels.set_threads(threads)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> DenseProduct:
+        return DenseProduct(self._kernels, self._arena, weight, bias)
+
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedProduct:
+        return QuantizedProduct(self._kernels, self._arena, matrix, bias)
+
+    def prepare(self, row_counts: Sequence[int]) -> None:
+        """Loading is over. Torch's threads would spin on the kernels' cores after each use."""
+        torch.set_num_threads(1)
+        with suppress(AttributeError):  # glibc keeps the memory that loading has freed
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        dtype = norm.weight.dtype
+        x, residual = dense(x, dtype), None if residual is None else dense(residual, dtype)
+        (rows, width), y = x.shape, torch.empty_like(x)
+        self._kernels.norm(
+            x.data_ptr(),
+            address(residual),
+            y.data_ptr(),
+            norm.weight.data_ptr(),
+            address(norm.bias),
+            norm.eps,
+            rows,
+            width,
+            FORMATS[dtype],
+        )
+        return y, x if residual is None else residual
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        x = x.contiguous()
+        rows, width = x.shape
+        width //= 1 + gated
+        y, kind = x.new_empty(rows, width), ACTIVATIONS[activation]
+        self._kernels.activate(
+            x.data_ptr(), y.data_ptr(), rows, width, kind, gated, FORMATS[x.dtype]
+        )
+        return y
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        """Each page of keys is stored transposed, as this back end's attention reads it."""
+        qkv = dense(qkv, cache.dtype)
+        positions, slots = dense(positions, torch.int32), dense(slots, torch.int32)
+        (rows, width), (_, _, kv_heads, _, dim) = qkv.shape, cache.shape
+        query_heads = width // dim - 2 * kv_heads
+        queries = qkv.new_empty(rows, query_heads * dim)
+        self._kernels.rotate_and_cache(
+            qkv.data_ptr(),
+            queries.data_ptr(),
+            cache.data_ptr(),
+            positions.data_ptr(),
+            slots.data_ptr(),
+            address(rope),
+            qk_norms and qk_norms[0].weight.data_ptr(),
+            qk_norms and qk_norms[1].weight.data_ptr(),
+            qk_norms[0].eps if qk_norms else 0,
+            rows,
+            query_heads,
+            kv_heads,
+            dim,
+            0 if rope is None else rope.shape[1] // 2,
+            FORMATS[cache.dtype],
+        )
+        return queries
+
+    def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
+        return PagedAttention(self, heads, limits, causal, self._kernels)
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        logits, draws = logits if logits.stride(1) == 1 else logits.contiguous(), draws.contiguous()
+        tokens = draws.new_empty(len(logits))
+        self._kernels.sample(
+            logits.data_ptr(),
+            draws.data_ptr(),
+            tokens.data_ptr(),
+            *logits.shape,
+            logits.stride(0),
+            FORMATS[logits.dtype],
+        )
+        return tokens
+
+    def logprobs(
+        self, logits: Tensor, tokens: Tensor, top: int, limit: int
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.logprobs(logits, tokens, top, limit)

@@ -1,0 +1,63 @@
+"""Cuts a step into the tiles that attention.c works through."""
+
+import ctypes
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base import Attention, Heads, Limits, Ops, Scoring, Spans
+from ..tiles import cut_into_tiles
+from .formats import BIASES, FORMATS, address, dense
+
+_TILE = 48  # rows that take turns at a segment of keys while it is in the processor's cache
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("tiles", "positions", "key_counts", "block_tables")),
+        *((name, ctypes.c_int32) for name in ("tile_count", "tallest", "table_width", "longest")),
+        *((name, ctypes.c_int32) for name in ("query_heads", "kv_heads", "dim", "causal")),
+    )
+
+
+class PagedAttention(Attention):
+    def __init__(
+        self, ops: Ops, heads: Heads, limits: Limits, causal: bool, kernels: ctypes.CDLL
+    ) -> None:
+        super().__init__(ops, heads, limits, causal)
+        self._kernels = kernels
+
+    def plan(self, spans: Spans) -> None:
+        heads, bounds = self.heads, spans.cu_seqlens * self.heads.group
+        tiles = np.stack(cut_into_tiles(bounds[:-1], bounds[1:] - bounds[:-1], _TILE), 1)
+        arrays = tiles, spans.positions, spans.key_counts, spans.block_tables
+        self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
+        self._plan = _Plan(
+            *(array.ctypes.data for array in self._arrays),
+            *(len(tiles), tiles[:, 2].max(), spans.block_tables.shape[1], spans.key_counts.max()),
+            *(heads.query, heads.kv, heads.dim, self.causal),
+        )
+        self._address = ctypes.addressof(self._plan)
+
+    def __call__(
+        self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
+    ) -> Tensor:
+        queries, biases, kind, reach = dense(queries, cache.dtype), None, 0, 0
+        if bias := scoring.bias:
+            biases, kind = dense(bias.values, torch.float32), BIASES[bias.kind]
+            reach = biases.shape[-1] // 2
+        out = torch.empty_like(queries)
+        self._kernels.attend(
+            self._address,
+            queries.data_ptr(),
+            cache.data_ptr(),
+            out.data_ptr(),
+            address(biases),
+            scoring.scale,
+            kind,
+            reach,
+            scoring.window,
+            FORMATS[cache.dtype],
+        )
+        return out

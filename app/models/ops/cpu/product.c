@@ -1,0 +1,288 @@
+// Products with packed weights.
+//
+// A panel holds 32 outputs' weights, input by input, so each lane of a vector sums one output from
+// the first input to the last. No tile shape or thread count can change that order.
+
+#include "kernels.h"
+
+enum {
+    PANEL = 32,
+    HALF = PANEL / 2,
+    STRIPS = HALF / LANES,  // a strip is one vector from each half of a panel
+    STRIDE = 16,            // inputs are staged as [tile][input / STRIDE][row][input % STRIDE]
+    TALLEST = REGISTERS == 32 ? 12 : 6,
+    TALLEST_QUANTIZED = 4,  // for more rows, it pays to unpack a panel once
+    STAGED_PER_BLOCK = 96 * 1024,  // inputs that stay in the cache while the panels pass by
+    PREFETCH_BYTES = 2048,
+};
+
+typedef struct {
+    const uint8_t *codes;  // [panel][input][output]
+    const float *scales;   // [panel][run][output]
+    const uint8_t *zeros;
+    const float *table;
+    const float *bias;     // padded to whole panels
+    const int32_t *order;  // each column's input, or -1
+    int32_t format, outputs, inputs;
+    int32_t width;  // columns, with their padding
+    int32_t run;    // columns that share a scale
+    int32_t rounds_inputs;
+} Matrix;
+
+typedef struct {
+    const uint8_t *codes, *zeros;
+    const float *scales, *table;
+    long width, run;
+    const uint8_t *ahead;  // what to prefetch, at `pace` bytes for each input
+    long pace;
+} Panel;
+
+typedef struct { floats low, high; } Strip;
+typedef struct { Strip scales, offsets; } Scaling;
+
+INLINE long bytes_per_input(Format format) {
+    return format == FLOAT32 ? 4 * PANEL : format <= BFLOAT16 ? 2 * PANEL : format <= FP8 ? PANEL : HALF;
+}
+
+static Panel panel_of(const Matrix *matrix, long index) {
+    Panel panel = {.table = matrix->table, .width = matrix->width, .run = matrix->run};
+    panel.codes = matrix->codes + index * matrix->width * bytes_per_input(matrix->format);
+    if (matrix->scales) {
+        long first = index * (matrix->width / matrix->run) * PANEL;
+        panel.scales = matrix->scales + first, panel.zeros = matrix->zeros + first;
+    }
+    return panel;
+}
+
+INLINE Scaling scaling_of(Format format, const Panel *panel, long run, int strip) {
+    long at = run * PANEL + strip * LANES;
+    float factor = format == FP8 ? 256 : 1;  // FP8 is read as float16, whose exponent starts lower
+    floats low = load(panel->scales + at) * factor, high = load(panel->scales + at + HALF) * factor;
+    return (Scaling){{low, high},
+                     {-low * to_floats(load_bytes(panel->zeros + at)),
+                      -high * to_floats(load_bytes(panel->zeros + at + HALF))}};
+}
+
+INLINE floats from_fp8(const uint8_t *codes) {
+    return from_float16(load_signed_bytes(codes) << 7 & 0xbfff);
+}
+
+// One input's weights. In bfloat16 and in 4 bits, outputs i and HALF + i share a word or a byte.
+INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float *table, Scaling by) {
+    int at = strip * LANES;
+    floats low, high;
+    if (format == FLOAT32) return (Strip){load(codes + 4 * at), load(codes + 4 * (at + HALF))};
+    if (format == FLOAT16)
+        return (Strip){from_float16(load_shorts(codes + 2 * at)),
+                       from_float16(load_shorts(codes + 2 * (at + HALF)))};
+    if (format == BFLOAT16) {
+        words pairs = (words)load(codes + 4 * at);
+        return (Strip){(floats)(pairs << 16), (floats)(pairs & 0xffff0000)};
+    }
+    if (format == FP8)
+        return (Strip){from_fp8(codes + at) * by.scales.low,
+                       from_fp8(codes + at + HALF) * by.scales.high};
+    ints first = load_bytes(codes + at);
+    if (format == TABLE4)
+        return (Strip){look_up(table, first) * by.scales.low,
+                       look_up(table, first >> 4) * by.scales.high};
+    if (format == INT4) low = to_floats(first & 15), high = to_floats(first >> 4);
+    else low = to_floats(first), high = to_floats(load_bytes(codes + at + HALF));
+    return (Strip){multiply_add(low, by.scales.low, by.offsets.low),
+                   multiply_add(high, by.scales.high, by.offsets.high)};
+}
+
+// A low tile takes several strips at once, so that it has enough sums under way.
+INLINE int strips_at_once(int height) {
+    return 2 * height <= TALLEST / STRIPS * 2 ? STRIPS : 1;
+}
+
+INLINE void multiply_tile(Format format, int height, Panel *panel, const float *staged, float *out) {
+    const int strips = strips_at_once(height), quantized = format > BFLOAT16;
+    const long width = panel->width, run = quantized ? panel->run : width, pace = panel->pace;
+    const float *table = panel->table;
+    const uint8_t *ahead = panel->ahead;
+    for (int first = 0; first < STRIPS; first += strips) {
+        Strip sums[TALLEST][STRIPS];
+        Scaling scalings[STRIPS] = {0};
+        UNROLLED for (int row = 0; row < height; row++)
+            UNROLLED for (int s = 0; s < strips; s++) sums[row][s] = (Strip){0};
+        const uint8_t *codes = panel->codes;
+        const float *x = staged;
+        for (long index = 0; index * run < width; index++) {
+            UNROLLED for (int s = 0; s < strips * quantized; s++)
+                scalings[s] = scaling_of(format, panel, index, first + s);
+            for (long left = run; left; left -= STRIDE, x += (height - 1) * STRIDE) {
+                _Pragma("GCC unroll 2") for (const float *end = x + STRIDE; x < end; x++) {
+                    __builtin_prefetch(ahead, 0, 2);
+                    if (format == FLOAT32) __builtin_prefetch(ahead + 64, 0, 2);
+                    UNROLLED for (int s = 0; s < strips; s++) {
+                        Strip weights = decode(format, codes, first + s, table, scalings[s]);
+                        UNROLLED for (int row = 0; row < height; row++) {
+                            floats input = splat(x[row * STRIDE]);
+                            Strip *sum = &sums[row][s];
+                            sum->low = multiply_add(weights.low, input, sum->low);
+                            sum->high = multiply_add(weights.high, input, sum->high);
+                        }
+                    }
+                    codes += bytes_per_input(format), ahead += pace;
+                }
+            }
+        }
+        UNROLLED for (int row = 0; row < height; row++)
+            UNROLLED for (int s = 0; s < strips; s++) {
+                store(out + row * PANEL + (first + s) * LANES, sums[row][s].low);
+                store(out + row * PANEL + (first + s) * LANES + HALF, sums[row][s].high);
+            }
+    }
+    panel->ahead = ahead;
+}
+
+// The lowest tile that is compiled and holds this many rows.
+static int tile_height(long rows) {
+    return rows <= 2 ? rows : least(round_up(rows, TALLEST == 12 ? 4 : 2), TALLEST);
+}
+
+INLINE void multiply_any_tile(Format format, int height, Panel *panel, const float *x, float *out) {
+    if (height == 1) multiply_tile(format, 1, panel, x, out);
+    else if (height == 2) multiply_tile(format, 2, panel, x, out);
+    else if (height == 4 || format > BFLOAT16) multiply_tile(format, 4, panel, x, out);
+    else if (height == 8 && TALLEST > 8) multiply_tile(format, least(8, TALLEST), panel, x, out);
+    else multiply_tile(format, TALLEST, panel, x, out);
+}
+
+INLINE void unpack_panel(Format format, const Panel *panel, float *to) {
+    const uint8_t *codes = panel->codes;
+    for (long index = 0; index * panel->run < panel->width; index++) {
+        Scaling scalings[STRIPS];
+        UNROLLED for (int s = 0; s < STRIPS; s++) scalings[s] = scaling_of(format, panel, index, s);
+        for (long left = panel->run; left; left--, codes += bytes_per_input(format), to += PANEL)
+            UNROLLED for (int s = 0; s < STRIPS; s++) {
+                Strip weights = decode(format, codes, s, panel->table, scalings[s]);
+                store(to + s * LANES, weights.low), store(to + s * LANES + HALF, weights.high);
+            }
+    }
+}
+
+#define TILES(format) \
+    static void tiles_##format(int height, Panel *panel, const float *x, float *out) { \
+        multiply_any_tile(format, height, panel, x, out); \
+    }
+TILES(FLOAT32) TILES(FLOAT16) TILES(BFLOAT16) TILES(INT8) TILES(FP8) TILES(INT4) TILES(TABLE4)
+
+static void (*const TILES_OF[])(int, Panel *, const float *, float *) = {
+    tiles_FLOAT32, tiles_FLOAT16, tiles_BFLOAT16, tiles_INT8, tiles_FP8, tiles_INT4, tiles_TABLE4,
+};
+
+static void unpack(Format format, const Panel *panel, float *to) {
+    if (format == INT8) unpack_panel(INT8, panel, to);
+    else if (format == FP8) unpack_panel(FP8, panel, to);
+    else if (format == INT4) unpack_panel(INT4, panel, to);
+    else unpack_panel(TABLE4, panel, to);
+}
+
+typedef struct {
+    const Matrix *matrix;
+    const void *x;
+    void *y;
+    float *staged;
+    Format format;  // of x and y
+    long rows, height, rows_per_block, panels;
+} Product;
+
+static void round_to_fp8(float *row, long count) {
+    floats sizes = splat(1e-12f);
+    for (long i = 0; i < count; i += LANES) sizes = larger(sizes, magnitude(load(row + i)));
+    float largest = largest_of(sizes);
+    for (long i = 0; i < count; i += LANES) {
+        floats scaled = load(row + i) * (448 / largest);
+        floats octave = larger((floats)((words)scaled & 0x7f800000), splat(0x1p-6f));
+        floats big = octave * 0x1.8p20f;  // adding it leaves three bits after the leading one
+        store(row + i, (scaled + big - big) * (largest / 448));
+    }
+}
+
+static void stage_tile(const void *job, long tile) {
+    const Product *p = job;
+    const Matrix *matrix = p->matrix;
+    const long first = tile * p->height, rows = least(p->height, p->rows - first);
+    const long height = tile_height(rows), inputs = matrix->inputs, width = matrix->width;
+    ROW(values, width);
+    for (long row = 0; row < height; row++) {
+        long filled = row < rows ? inputs : 0;
+        if (filled) widen(values, p->x, p->format, (first + row) * inputs, inputs);
+        if (matrix->rounds_inputs) round_to_fp8(values, filled);
+        memset(values + filled, 0, (width - filled) * sizeof(float));
+        float *to = p->staged + first * width + row * STRIDE;
+        for (long at = 0; at < width; at += STRIDE, to += height * STRIDE) {
+            if (!matrix->order) memcpy(to, values + at, STRIDE * sizeof(float));
+            else for (int i = 0; i < STRIDE; i++)
+                to[i] = matrix->order[at + i] < 0 ? 0 : values[matrix->order[at + i]];
+        }
+    }
+}
+
+static void multiply_panel(const void *job, long task) {
+    const Product *p = job;
+    const Matrix *matrix = p->matrix;
+    const long index = task % p->panels, start = task / p->panels * p->rows_per_block;
+    const long end = least(start + p->rows_per_block, p->rows), column = index * PANEL;
+    Format format = matrix->format;
+    Panel panel = panel_of(matrix, index);
+
+    // One pass runs just behind its prefetches. Several share the fetching of the next panel.
+    long passes = divide_up(end - start, p->height) * STRIPS / strips_at_once(p->height);
+    panel.pace = divide_up(bytes_per_input(format), passes);
+    panel.ahead = panel.codes + (passes > 1 ? panel.width * bytes_per_input(format) : PREFETCH_BYTES);
+    if (format > BFLOAT16 && p->height > TALLEST_QUANTIZED) {
+        float *unpacked = scratch(FOR_TASK, panel.width * PANEL);
+        unpack(format, &panel, unpacked);
+        format = FLOAT32, panel.codes = (const uint8_t *)unpacked;
+    }
+    for (long first = start; first < end; first += p->height) {
+        float sums[TALLEST * PANEL] ALIGNED;
+        long rows = least(p->height, end - first);
+        TILES_OF[format](tile_height(rows), &panel, p->staged + first * panel.width, sums);
+        for (long row = 0; row < rows; row++) {
+            float *sum = sums + row * PANEL;
+            for (int i = 0; matrix->bias && i < PANEL; i += LANES)
+                store(sum + i, load(sum + i) + load(matrix->bias + column + i));
+            narrow(p->y, p->format, (first + row) * matrix->outputs + column, sum,
+                   least(PANEL, matrix->outputs - column));
+        }
+    }
+}
+
+void multiply(const Matrix *matrix, const void *x, void *y, int rows, Format format) {
+    if (!rows) return;
+    const long width = matrix->width, panels = divide_up(matrix->outputs, PANEL);
+    const long height = tile_height(divide_up(rows, divide_up(rows, TALLEST)));
+    const long tiles = divide_up(rows, height);
+    const long blocks = divide_up(tiles, most(STAGED_PER_BLOCK / width / height, 8));
+    Product product = {matrix, x, y, scratch(FOR_JOB, tiles * height * width), format,
+                       rows, height, divide_up(tiles, blocks) * height, panels};
+    run_tasks(stage_tile, &product, tiles, rows * width);
+    run_tasks(multiply_panel, &product, divide_up(rows, product.rows_per_block) * panels,
+              rows * width * matrix->outputs);
+}
+
+// Rows of an unquantized matrix. A row that it does not have is zeros.
+void read_rows(const Matrix *matrix, const int32_t *ids, int count, void *y, Format format) {
+    const long inputs = matrix->inputs, size = value_size(matrix->format);
+    ROW(gathered, inputs);
+    ROW(values, inputs);
+    for (long row = 0; row < count; row++) {
+        memset(gathered, 0, sizeof gathered);
+        if (ids[row] >= 0 && ids[row] < matrix->outputs) {
+            long place = ids[row] % PANEL;
+            if (matrix->format == BFLOAT16) place = place % HALF * 2 + place / HALF;
+            const uint8_t *from = panel_of(matrix, ids[row] / PANEL).codes + place * size;
+            for (long i = 0; i < inputs; i++, from += PANEL * size) {
+                if (size == 2) memcpy((char *)gathered + 2 * i, from, 2);
+                else memcpy(gathered + i, from, 4);
+            }
+        }
+        widen(values, gathered, matrix->format, 0, inputs);
+        narrow(y, format, row * inputs, values, inputs);
+    }
+}
