@@ -9,6 +9,7 @@ from .config import EngineSettings
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # in a logit bias, and in stop ids
 NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banned
+MAX_DRAFTS = 4  # for one sequence in one step
 NGRAM = "ngram"  # any other value of `speculate` names a draft model
 
 
@@ -49,6 +50,38 @@ class Admission(msgspec.Struct, array_like=True):
     source_blocks: list[int] = []
 
 
+class Drafts(msgspec.Struct, array_like=True):
+    """Asks for up to `count` tokens to be drafted after a chunk, and verified with it."""
+
+    count: int
+    guess: list[int] = []  # how the text may go on from `guess_start`; empty for a draft model
+    guess_start: int = 0
+
+    def guessed(self, length: int) -> list[int]:
+        """The drafts for a sequence that turns out to have `length` tokens."""
+        return self.guess[length - self.guess_start :][: self.count]
+
+
+class Verdict(msgspec.Struct, array_like=True):
+    """Each accepted draft earns one more token, after the chunk's own."""
+
+    drafted: int
+    tokens: list[int]
+    logprobs: list[Logprobs | None]
+
+
+class Drafter(msgspec.Struct, frozen=True):
+    """Where drafts come from, and what they cost, in plain steps."""
+
+    is_model: bool  # otherwise the front process guesses
+    rows: int  # a step has drafts only within this many tokens
+    reach: int  # drafts lie below this position
+    row_cost: float  # of verifying one
+    wait_cost: float  # of the next step's wait for the verdict
+    pass_cost: float  # of the draft model's pass, which gives every sequence one draft
+    reading_cost: float  # of each token that the draft model has to catch up on
+
+
 class Start(msgspec.Struct, tag=True):
     folder: str
     settings: EngineSettings
@@ -68,10 +101,17 @@ class StepPlan(msgspec.Struct, tag=True):
     sampled: list[int] = []  # the chunks that end in a new token
     scored: list[int] = []  # the chunks whose prompt logprobs are wanted
     awaits_masks: bool = False  # sampling waits for a Masks message; the forward pass does not
+    drafts: dict[int, Drafts] = {}  # by index into `sampled`
+    unsettled: list[
+        int
+    ] = []  # the chunks that start later by the drafts that the last step accepts
 
 
 class Masks(msgspec.Struct, tag=True):
-    """A bit for each allowed token, little-endian, by index into the plan's `sampled`."""
+    """A bit for each allowed token, little-endian, by index into the plan's `sampled`.
+
+    The mask that follows a chunk's nth draft is at its index plus n times the number sampled.
+    """
 
     allowed: dict[int, bytes]
 
@@ -94,6 +134,7 @@ class Ready(msgspec.Struct, tag=True):
     cache_bytes: int
     reuses_prefixes: bool
     decoder_start: int | None = None  # an encoder-decoder's first token; None for other models
+    drafter: Drafter | None = None
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -104,6 +145,7 @@ class StepResult(msgspec.Struct, tag=True):
     tokens: list[int]  # one for each of the plan's `sampled`
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     prompt_logprobs: list[list[Logprobs]] = []  # for each of `scored`: the tokens after its start
+    verdicts: dict[int, Verdict] = {}  # by index into `tokens`, where anything was drafted
 
 
 ToWorker = Start | StepPlan | Masks

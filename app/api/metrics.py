@@ -40,6 +40,8 @@ class _EngineCollector(Collector):
         yield counter("prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries)
         yield counter("prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hits)
         yield counter("worker_restarts", "Recoveries from a lost worker.", stats.restarts)
+        yield counter("spec_decode_num_draft_tokens", "Drafts verified.", stats.draft_tokens)
+        yield counter("spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens)
         finished = CounterMetricFamily(
             _PREFIX + "request_success",
             "Sequences that ran to their end.",

@@ -77,6 +77,10 @@ class Choice:
         assert self._guide
         return self._guide.mask(self.produced)
 
+    def allowed_after(self, drafts: list[int]) -> list[bytes]:
+        assert self._guide
+        return self._guide.masks_after(drafts, self.produced)
+
     def _add(self, token: int, logprobs: Logprobs | None) -> None:
         unsent, finish = self._unsent, self.finish_reason
         self.produced += 1

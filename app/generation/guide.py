@@ -42,10 +42,29 @@ class Guide:
         return self._grammar.start.deep_copy()  # not before it runs: a queue can be long
 
     def mask(self, produced: int) -> bytes:
-        mask, endings, end_id = self._matcher.compute_bitmask(), self._endings, self._grammar.end_id
+        mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             param, cause = self._grammar.param, describe_failure(self._matcher)
             raise RequestError(f"{param} cannot be enforced: {cause}.", param)
+        return self._with_endings(mask, produced)
+
+    def masks_after(self, drafts: list[int], produced: int) -> list[bytes]:
+        """The mask after each draft, up to the first that is refused or completes the text."""
+        masks: list[bytes] = []
+        if not self._matcher.validate_tokens(drafts[:1]):
+            return masks
+        matcher = self._matcher.deep_copy()  # a failure is final, and drafts may never happen
+        for count, token in enumerate(drafts, produced + 1):
+            if not matcher.consume_token(token) or matcher.is_stopped():
+                break
+            mask = matcher.compute_bitmask()
+            masks.append(
+                bytes(len(mask)) if matcher.is_error() else self._with_endings(mask, count)
+            )
+        return masks
+
+    def _with_endings(self, mask: bytes, produced: int) -> bytes:
+        endings, end_id = self._endings, self._grammar.end_id
         may_end = mask[end_id // 8] >> end_id % 8 & 1
         if not may_end and produced >= endings.stops_from:
             return mask

@@ -5,9 +5,10 @@ import torch
 
 from ..config import EngineSettings
 from ..errors import StartupError
-from ..protocol import MAX_TOP_LOGPROBS, Admission, Sampling, StepPlan
+from ..protocol import MAX_DRAFTS, MAX_TOP_LOGPROBS, Admission, Drafter, Drafts, Sampling, StepPlan
 from ..sharding.partition import share
 from .device import ranks_per_device
+from .ops.base import Limits
 from .runner import Runner
 
 GIB = 2**30
@@ -64,16 +65,13 @@ class MemoryGauge:
         return int(psutil.virtual_memory().available)
 
     def _gpu_room(self, runner: Runner) -> int:
-        torch.cuda.empty_cache()
-        resting = torch.cuda.memory_reserved()
-        step = runner.forward(_worst_plan(runner))
-        forward = torch.cuda.memory_reserved() - resting
-        torch.cuda.empty_cache()  # graphs keep the forward pass's memory to themselves
-        masks = dict.fromkeys(step.plan.sampled, b"\xff" * (runner.tokenizer_size // 8 + 1))
-        runner.sample(step, masks)()
-        sampling = torch.cuda.memory_reserved() - resting
-        history = 32 * runner.limits.sequences * runner.limits.context  # penalties at full length
-        del step
+        limits, drafter, draws = runner.limits, runner.drafter, runner.limits.sequences
+        forward, sampling = _measure(runner, _worst_plan(limits))
+        if drafter:
+            drafting, verifying = _measure(runner, worst_drafting_plan(limits, drafter))
+            forward += drafting if drafter.is_model else 0  # whose graphs have their own memory
+            sampling, draws = max(sampling, verifying), max(draws, drafter.rows)
+        history = 32 * draws * limits.context  # penalties at full length
         torch.cuda.empty_cache()
 
         free, total = torch.cuda.mem_get_info()
@@ -82,9 +80,29 @@ class MemoryGauge:
         return allowed // self._sharers - forward - sampling - history - GRAPH_RESERVE
 
 
-def _worst_plan(runner: Runner) -> StepPlan:
+def _measure(runner: Runner, plan: StepPlan) -> tuple[int, int]:
+    """The bytes that a step's forward pass takes, and those that its sampling takes."""
+    torch.cuda.empty_cache()
+    resting = torch.cuda.memory_reserved()
+    step = runner.forward(plan)
+    forward = torch.cuda.memory_reserved() - resting
+    torch.cuda.empty_cache()  # graphs keep the forward pass's memory to themselves
+    draws = range(len(plan.sampled) * (1 + MAX_DRAFTS))
+    runner.sample(step, dict.fromkeys(draws, b"\xff" * (runner.tokenizer_size // 8 + 1)))()
+    return forward, torch.cuda.memory_reserved() - resting
+
+
+def worst_drafting_plan(limits: Limits, drafter: Drafter) -> StepPlan:
+    """The most drafts that a step can have, with the most for a draft model to catch up on."""
+    count = min(limits.sequences, drafter.rows // 2)
+    depth = min(MAX_DRAFTS, drafter.rows // count - 1, drafter.reach - 1)
+    plan = _worst_plan(Limits(limits.tokens - count * depth, count, drafter.reach - depth))
+    plan.drafts = {at: Drafts(depth, [0] * depth, end) for at, end in enumerate(plan.counts)}
+    return plan
+
+
+def _worst_plan(limits: Limits) -> StepPlan:
     """A full step in which every sequence uses every feature. It also compiles every kernel."""
-    limits = runner.limits
     sampling = Sampling(
         temperature=1.0,
         top_p=0.5,

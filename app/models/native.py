@@ -18,17 +18,26 @@ from .t5 import T5
 
 
 class DecoderRunner(Runner):
-    def __init__(self, model: Decoder | T5, ops: Ops, limits: Limits, tokenizer_size: int) -> None:
+    def __init__(
+        self,
+        model: Decoder | T5,
+        ops: Ops,
+        limits: Limits,
+        tokenizer_size: int,
+        verified_rows: int = 0,
+    ) -> None:
         super().__init__(ops, limits, model.logits, tokenizer_size)
         self._model, heads = model, model.heads
         self._layout = CacheLayout(
             model.cached_layers, heads.kv, ops.block_size, heads.dim, ops.dtype
         )
         self.block_bytes = self._layout.block_bytes
-        self.allocate_cache(1)
+        self._cache = self._layout.allocate(1, ops.device)
         self._step_sizes = Buckets(limits.tokens, ops.pads_rows)
         ops.prepare(sorted({*self._step_sizes.sizes, *self.draw_sizes.sizes}))
-        self._attention = ops.attention(heads, limits)
+        # Attention takes its fast path for one decoding token a sequence, and drafts are more.
+        self._attention_limits = replace(limits, sequences=max(limits.sequences, verified_rows))
+        self._attention = ops.attention(heads, self._attention_limits)
         self._cross_attention: Attention | None = None
         self._decode = Pass(
             self._run_decoder, ops, self._step_sizes, self.table.tokens, limits.tokens

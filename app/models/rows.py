@@ -26,9 +26,12 @@ class TokenRows:
     def set_blocks(self, row: int, first: int, blocks: list[int]) -> None:
         self.block_tables[row, first : first + len(blocks)] = blocks
 
-    def set_tokens(self, rows: list[int], tokens: list[list[int]]) -> None:
+    def set_tokens(
+        self, rows: list[int], tokens: list[list[int]], starts: list[int] | int = 0
+    ) -> None:
         owners, positions = unroll(np.array(list(map(len, tokens)), np.int32))
-        cells = np.array(rows, np.int32)[owners] * self.tokens.shape[1] + positions
+        firsts = np.array(rows, np.int32) * self.tokens.shape[1] + np.array(starts, np.int32)
+        cells = firsts[owners] + positions
         values = np.fromiter(chain.from_iterable(tokens), np.int32)
         device_cells, device_values = self._ops.upload(np.stack([cells, values]))
         self.tokens.view(-1)[device_cells] = device_values

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..protocol import Progress, StepPlan, StepResult
+from ..protocol import Drafter, Progress, StepPlan, StepResult
 from .graphs import Buckets
 from .ops.base import Ints, Limits, Ops
 from .rows import Rows
@@ -30,6 +30,7 @@ class Runner(ABC):
     block_bytes: int
     reuses_prefixes = True
     decoder_start: int | None = None
+    drafter: Drafter | None = None
 
     def __init__(
         self, ops: Ops, limits: Limits, head: Callable[[Tensor], Tensor], tokenizer_size: int
@@ -52,18 +53,14 @@ class Runner(ABC):
     def sample(self, step: Forward, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Launch the step's draws. Returns a function that waits for the result."""
         plan, hidden, sampler = step.plan, step.hidden, self._sampler
-        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
-        lengths, scores = starts + counts, []
+        scores = []
         for chunk in plan.scored:
             row, start = plan.rows[chunk], plan.starts[chunk]
-            end = min(lengths[chunk] + 1, self.table.prompt_lens[row])
+            end = min(start + plan.counts[chunk] + 1, self.table.prompt_lens[row])
             scores.append(sampler.score(hidden, int(step.bounds[chunk]), row, start + 1, end))
         tokens, reported, logprobs = None, list[int](), None
         if plan.sampled:
-            chunks = np.array(plan.sampled)
-            tokens, reported, logprobs = sampler.sample(
-                hidden, step.bounds[chunks + 1] - 1, rows[chunks], lengths[chunks], masks
-            )
+            tokens, reported, logprobs = sampler.sample(hidden, *self._draws(step), masks)
         done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
 
         def result() -> StepResult:
@@ -76,3 +73,9 @@ class Runner(ABC):
             )
 
         return result
+
+    def _draws(self, step: Forward) -> tuple[Ints, Ints, Ints]:
+        """For each token to draw: its row of `hidden`, its row of the table, and its position."""
+        plan, chunks = step.plan, np.array(step.plan.sampled)
+        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)[:, chunks]
+        return step.bounds[chunks + 1] - 1, rows, starts + counts

@@ -39,9 +39,23 @@ class Sampler:
     def sample(
         self, hidden: Tensor, sources: Ints, rows: Ints, lengths: Ints, masks: dict[int, bytes]
     ) -> tuple[Tensor, list[int], PendingLogprobs | None]:
+        """Draw, and return the tokens, the indices of those that report logprobs, and theirs."""
+        tokens, logits = self.draw(hidden, sources, rows, lengths, masks)
+        wanted = [self._table.sampling[row].logprobs for row in rows.tolist()]
+        reported = [index for index, top in enumerate(wanted) if top is not None]
+        logprobs = None
+        if reported:
+            picked = self._ops.upload(np.array(reported))
+            tops = [top for top in wanted if top is not None]
+            logprobs = self._logprobs(logits[picked], tokens[picked].clamp_(min=0), tops)
+        return tokens.to("cpu", non_blocking=True), reported, logprobs
+
+    def draw(
+        self, hidden: Tensor, sources: Ints, rows: Ints, lengths: Ints, masks: dict[int, bytes]
+    ) -> tuple[Tensor, Tensor]:
         """Draw token number `lengths[i]` of row `rows[i]` from `hidden[sources[i]]`.
 
-        Returns the tokens, the indices of those that report logprobs, and their logprobs.
+        The tokens go into the token table. Returns them and their logits, on the device.
         """
         ops, table = self._ops, self._table
         draws = table.draws[rows]
@@ -50,15 +64,12 @@ class Sampler:
         logits, device_cells, device_draws = self._logits(hidden, sources, cells, draws)
         tokens = ops.sample(logits[:, : self._limit], device_draws)
 
-        adjusted, reported, tops = [], [], []
+        adjusted = []
         produced = (lengths - table.prompt_lens[rows]).tolist()
         for index, row in enumerate(rows.tolist()):
             s = table.sampling[row]
             if index in masks or s.logit_bias or produced[index] < s.min_tokens or has_penalties(s):
                 adjusted.append(index)
-            if s.logprobs is not None:
-                reported.append(index)
-                tops.append(s.logprobs)
         if adjusted:
             # Drawn again from float32 copies. The others never are, so neighbours change no bits.
             picked = ops.upload(np.array(adjusted))
@@ -67,13 +78,8 @@ class Sampler:
             adjust(ops, table, scores, rows[adjusted], lengths[adjusted], own_masks)
             tokens[picked] = ops.sample(scores, device_draws[picked])
 
-        valid = tokens.clamp(min=0)
-        table.tokens.view(-1)[device_cells] = valid
-        logprobs = None
-        if reported:
-            picked = ops.upload(np.array(reported))
-            logprobs = self._logprobs(logits[picked], valid[picked], tops)
-        return tokens.to("cpu", non_blocking=True), reported, logprobs
+        table.tokens.view(-1)[device_cells] = tokens.clamp(min=0)
+        return tokens, logits
 
     def score(
         self, hidden: Tensor, source: int, row: int, start: int, end: int

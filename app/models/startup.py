@@ -10,18 +10,21 @@ import torch
 from ..config import EngineSettings
 from ..errors import StartupError
 from ..model_files import read_json
-from ..protocol import Progress, Ready, Start
+from ..protocol import NGRAM, Progress, Ready, Start
 from .checkpoint import Checkpoint
 from .decoder import Decoder
 from .device import choose_dtype, choose_limits, choose_ops, join_group, open_device
+from .draft_costs import describe_drafter
 from .families import FAMILIES
 from .memory import MemoryGauge
 from .model_config import ModelConfig
 from .native import DecoderRunner, EncoderDecoderRunner
+from .ops.base import Limits
 from .quant.matrix import BITS
 from .quant.scheme import Scheme, choose_scheme
 from .runner import Runner
 from .spec import ModelSpec, T5Spec
+from .speculative import DraftModelRunner, SpeculativeRunner
 from .t5 import T5
 from .weights import Weights
 
@@ -35,6 +38,9 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     scheme = choose_scheme(folder, config, settings.quantize)
     family = FAMILIES.get(config.text("model_type"))
     spec = family(config) if family else None
+    if settings.speculate and not isinstance(spec, ModelSpec):
+        kind = config.text("model_type")
+        raise StartupError(f"{kind!r} models cannot verify drafts; drop --speculate.")
     device = open_device(settings, start.rank)
     ops = choose_ops(settings, device, choose_dtype(settings, config, device))
     group = join_group(settings, start.rank, start.rendezvous, device)
@@ -44,7 +50,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     try:
         if spec:
             weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
-            runner, weight_bytes = _native_runner(start, spec, weights), weights.bytes
+            runner, weight_bytes = _native_runner(start, spec, weights, report)
         else:
             from .fallback import load_fallback  # importing transformers takes seconds
 
@@ -72,6 +78,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         cache_bytes=num_blocks * runner.block_bytes,
         reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
         decoder_start=runner.decoder_start,
+        drafter=runner.drafter,
     )
 
 
@@ -89,15 +96,72 @@ def _least_bits(scheme: Scheme, dtype: torch.dtype) -> int:
     return 8 if scheme.read else 8 * dtype.itemsize
 
 
-def _native_runner(start: Start, spec: ModelSpec | T5Spec, weights: Weights) -> Runner:
+def _native_runner(
+    start: Start, spec: ModelSpec | T5Spec, weights: Weights, report: Callable[[Progress], None]
+) -> tuple[Runner, int]:
+    """Returns the runner, and the size of its weights in bytes."""
     ops, tokenizer_size = weights.ops, min(start.tokenizer_size, spec.vocab_size)
     limits = choose_limits(start.settings, ops.device, spec.max_positions, spec.extrapolates)
     if isinstance(spec, ModelSpec):
-        return DecoderRunner(Decoder(spec, weights, limits.context), ops, limits, tokenizer_size)
+        return _decoder_runner(start.settings, spec, weights, limits, tokenizer_size, report)
     if ops.dtype == torch.float16:
         raise StartupError("T5 overflows in float16; use --dtype bfloat16 or float32.")
     limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
-    return EncoderDecoderRunner(T5(spec, weights), ops, limits, tokenizer_size)
+    return EncoderDecoderRunner(T5(spec, weights), ops, limits, tokenizer_size), weights.bytes
+
+
+def _decoder_runner(
+    settings: EngineSettings,
+    spec: ModelSpec,
+    weights: Weights,
+    limits: Limits,
+    tokenizer_size: int,
+    report: Callable[[Progress], None],
+) -> tuple[Runner, int]:
+    ops, speculate = weights.ops, settings.speculate
+    if speculate and limits.tokens < 2:
+        raise StartupError("--speculate needs a --max-num-batched-tokens of at least 2.")
+    if not speculate or speculate == NGRAM:
+        model = Decoder(spec, weights, limits.context)
+        if not speculate:
+            return DecoderRunner(model, ops, limits, tokenizer_size), weights.bytes
+        drafter = describe_drafter(ops.device, limits, limits.context)
+        return SpeculativeRunner(model, ops, limits, tokenizer_size, drafter), weights.bytes
+    # The small one first, so that a wrong choice is refused in seconds.
+    draft, reach, size = _load_draft(Path(speculate), weights, limits, tokenizer_size, report)
+    model = Decoder(spec, weights, limits.context)
+    drafter = describe_drafter(ops.device, limits, reach, size / weights.bytes)
+    runner = DraftModelRunner(model, draft, ops, limits, tokenizer_size, drafter)
+    return runner, weights.bytes + size
+
+
+def _load_draft(
+    folder: Path,
+    large: Weights,
+    limits: Limits,
+    tokenizer_size: int,
+    report: Callable[[Progress], None],
+) -> tuple[Decoder, int, int]:
+    """Returns the model, how many positions it reaches, and the size of its weights in bytes."""
+    checkpoint = Checkpoint(folder)
+    config = read_config(folder, checkpoint)
+    family = FAMILIES.get(kind := config.text("model_type"))
+    spec = family(config) if family else None
+    if not isinstance(spec, ModelSpec):
+        raise StartupError(f"{kind!r} models cannot draft; give --speculate another, or ngram.")
+    if spec.vocab_size < tokenizer_size:
+        raise StartupError(
+            f"The draft model knows only {spec.vocab_size} of the {tokenizer_size} tokens; "
+            "give --speculate another, or ngram."
+        )
+
+    def report_draft(progress: Progress) -> None:
+        report(Progress("Loading the draft model", progress.done, progress.total))
+
+    scheme = choose_scheme(folder, config, None)
+    weights = Weights(checkpoint, large.ops, large.group, report_draft, spec.prefix, scheme)
+    reach = limits.context if spec.extrapolates else min(limits.context, spec.max_positions)
+    return Decoder(spec, weights, reach), reach, weights.bytes
 
 
 def _fit_context(settings: EngineSettings, context: int, cache_tokens: int) -> int:

@@ -11,7 +11,7 @@ from typing import Protocol
 from ..config import EngineSettings
 from ..errors import EngineError, OverloadedError, RequestError, TailraceError
 from ..kv_cache.manager import CacheManager
-from ..protocol import NO_TOKEN, Logprobs, Masks, Ready, StepResult
+from ..protocol import NO_TOKEN, Drafts, Logprobs, Masks, Ready, StepResult, Verdict
 from .scheduler import FinishReason, Scheduler, Step
 from .sequence import Sequence
 from .stats import Stats
@@ -39,6 +39,9 @@ class Listener(Protocol):
     def allowed_tokens(self) -> bytes:
         """The mask for the next token of a constrained sequence. May be asked for twice."""
 
+    def allowed_after(self, drafts: list[int]) -> list[bytes]:
+        """The mask that would follow each draft, for as long as the drafts are allowed."""
+
 
 @dataclass(slots=True)
 class _Client:
@@ -50,7 +53,7 @@ class _Client:
 class Engine:
     def __init__(self, workers: Supervisor, ready: Ready, settings: EngineSettings) -> None:
         cache = CacheManager(ready.num_blocks, ready.block_size, ready.reuses_prefixes)
-        self.scheduler = Scheduler(cache, settings.max_num_seqs, ready.token_budget)
+        self.scheduler = Scheduler(cache, settings.max_num_seqs, ready.token_budget, ready.drafter)
         self.stats = Stats()
         self.recovering = False  # requests queue meanwhile
         self.failure: str | None = None  # why requests are refused, from now on
@@ -135,13 +138,28 @@ class Engine:
         for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
             step.sequences[chunk].add_prompt_logprobs(plan.starts[chunk], entries)
         now = time.monotonic()
+        for index, drafts in plan.drafts.items():
+            self._settle(step.sequences[plan.sampled[index]], drafts, result.verdicts.get(index))
         for index, token in enumerate(result.tokens):
             seq = step.sequences[plan.sampled[index]]
             if not seq.finished:
                 self._deliver(seq, token, result.logprobs.get(index), now)
+        for index, verdict in result.verdicts.items():
+            seq = step.sequences[plan.sampled[index]]
+            for token, logprobs in zip(verdict.tokens, verdict.logprobs, strict=True):
+                if not seq.finished:
+                    self._deliver(seq, token, logprobs, now)
         if self._in_flight:
             self._send_masks(self._in_flight[0])
         self._launch()
+
+    def _settle(self, seq: Sequence, drafts: Drafts, verdict: Verdict | None) -> None:
+        if seq.finished:
+            return
+        self.scheduler.settle(seq, drafts.count, verdict)
+        if verdict:
+            self.stats.draft_tokens += verdict.drafted
+            self.stats.accepted_tokens += len(verdict.tokens)
 
     def _deliver(self, seq: Sequence, token: int, logprobs: Logprobs | None, now: float) -> None:
         if token == NO_TOKEN:
@@ -170,12 +188,17 @@ class Engine:
         """A step's masks depend on the tokens of the step before it, so they follow its plan."""
         if not step.plan.awaits_masks:
             return
-        allowed = {}
-        for index, chunk in enumerate(step.plan.sampled):
+        allowed, sampled = {}, step.plan.sampled
+        for index, chunk in enumerate(sampled):
             seq = step.sequences[chunk]
             if seq.constrained and not seq.finished:
+                listener = self._clients[seq].listener
                 try:
-                    allowed[index] = self._clients[seq].listener.allowed_tokens()
+                    allowed[index] = listener.allowed_tokens()
+                    if drafts := step.plan.drafts.get(index):
+                        masks = listener.allowed_after(drafts.guessed(len(seq.tokens)))
+                        for depth, mask in enumerate(masks, 1):
+                            allowed[index + depth * len(sampled)] = mask
                 except Exception as error:
                     self._fail(seq, _contained(error))
         self._workers.send(Masks(allowed))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..kv_cache.manager import CacheManager
-from ..protocol import Admission, StepPlan
+from ..protocol import Admission, Drafter, StepPlan, Verdict
+from .drafting import DraftPolicy
 from .sequence import NO_ROW, Sequence
 
 FinishReason = Literal["stop", "length"]
@@ -25,10 +26,13 @@ class Scheduler:
     """Serves in order of arrival, and preempts in the opposite order, so nobody starves.
 
     Steps run in the order they are planned. A block or row that is freed here may therefore be
-    handed out at once, even while a step in flight still uses it.
+    handed out at once, even while a step in flight still uses it. With drafts, at most one step
+    may be in flight when the next is planned.
     """
 
-    def __init__(self, cache: CacheManager, max_seqs: int, token_budget: int) -> None:
+    def __init__(
+        self, cache: CacheManager, max_seqs: int, token_budget: int, drafter: Drafter | None = None
+    ) -> None:
         self.cache = cache
         self.token_budget = token_budget
         self.running: list[Sequence] = []
@@ -37,6 +41,7 @@ class Scheduler:
         self.preemptions = 0
         self.isolated: Sequence | None = None  # if set, nothing else runs
         self.out_of_room = False  # the queue's head is waiting for blocks
+        self._drafting = DraftPolicy(drafter) if drafter else None
 
     def add(self, seq: Sequence) -> None:
         self.waiting[seq] = None
@@ -45,7 +50,16 @@ class Scheduler:
         if seq.row != NO_ROW:
             self._evict(seq)
         self.waiting.pop(seq, None)
-        seq.finished = True
+        seq.finished, seq.ngrams = True, None
+
+    def settle(self, seq: Sequence, offered: int, verdict: Verdict | None) -> None:
+        """Record how a step's drafts fared, before any of its tokens is confirmed."""
+        seq.unsettled -= offered
+        if verdict and self._drafting:
+            self._drafting.record(seq, verdict)
+            seq.pending += len(verdict.tokens)
+            if seq.row != NO_ROW:
+                seq.computed += len(verdict.tokens)
 
     def confirm(self, seq: Sequence, token: int) -> FinishReason | None:
         """Record a sampled token, and finish the sequence if that was its last."""
@@ -64,7 +78,7 @@ class Scheduler:
         while self.running:
             self._send_back_newest()
         for seq in self.waiting:
-            seq.pending = 0
+            seq.pending = seq.unsettled = 0
         self.cache.forget()
 
     def isolate(self, seq: Sequence | None) -> None:
@@ -79,15 +93,38 @@ class Scheduler:
         step, budget, preemptions = Step(), self.token_budget, self.preemptions
         for seq in self.running:  # preemption shortens the list from its far end
             known = len(seq.tokens) + seq.pending
-            if known == seq.final_len:
-                continue  # its last token is on the way
-            if not budget or not self._make_room(step, seq, known):
+            longest = known + seq.unsettled
+            if longest == seq.final_len:
+                continue  # its last token may be on the way
+            if not budget or not self._make_room(step, seq, longest):
                 break
+            if seq.unsettled:
+                step.plan.unsettled.append(len(step.sequences))
             budget -= self._add_chunk(step, seq, known, budget)
         self.out_of_room = self.preemptions > preemptions
         if not self.out_of_room:
             self._admit_waiting(step, budget)
+        if self._drafting and not self.out_of_room:
+            self._add_drafts(step, self._drafting)
         return step if step.sequences else None
+
+    def _add_drafts(self, step: Step, policy: DraftPolicy) -> None:
+        """Drafts take only the tokens and blocks that nobody else wants."""
+        plan, cache = step.plan, self.cache
+        room = min(self.token_budget, policy.drafter.rows) - sum(plan.counts)
+        if room <= 0:
+            return
+        decoding = {
+            step.sequences[chunk]: index
+            for index, chunk in enumerate(plan.sampled)
+            if plan.counts[chunk] == 1 and plan.starts[chunk] >= step.sequences[chunk].prompt_len
+        }
+        for seq, drafts in policy.offer(list(decoding), room).items():
+            tokens = seq.computed + seq.unsettled + drafts.count
+            if cache.blocks_for(tokens) - len(seq.table.blocks) <= cache.pool.free:
+                self._make_room(step, seq, tokens)
+                plan.drafts[decoding[seq]] = drafts
+                seq.unsettled += drafts.count
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         encoder_budget, admitted_tokens = self.token_budget, 0

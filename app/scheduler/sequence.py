@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from ..kv_cache.manager import BlockTable
 from ..protocol import Logprobs, Sampling
+from .acceptance import Acceptance
+from .ngram import NgramIndex
 
 NO_ROW = -1
 
@@ -24,6 +26,9 @@ class Sequence:
     row: int = NO_ROW
     computed: int = 0  # tokens in the cache once the steps in flight have run
     pending: int = 0  # tokens that steps in flight will sample
+    unsettled: int = 0  # drafts in flight; each that is accepted adds to the two counts above
+    acceptance: Acceptance | None = None  # from its first drafts on
+    ngrams: NgramIndex | None = None
     cached_tokens: int | None = None  # of the prompt, at the first admission
     admitted_at: float = 0.0  # the monotonic clock at the first admission; set by the engine
     finished: bool = False

@@ -31,6 +31,8 @@ class Stats:
     restarts: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     finished: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0))
     queue_time: Latencies = field(default_factory=Latencies)
     first_token: Latencies = field(default_factory=Latencies)

@@ -1,4 +1,4 @@
-"""The scheduler and the cache under random arrivals, cancellations and pressure."""
+"""The scheduler and the cache under random arrivals, cancellations, drafts and pressure."""
 
 import random
 from collections import Counter, deque
@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from tailrace.kv_cache.manager import BlockTable, CacheManager
-from tailrace.protocol import Logprobs, Sampling
+from tailrace.protocol import Drafter, Logprobs, Sampling, StepResult, Verdict
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
 
@@ -14,7 +14,8 @@ STOP = 0
 
 
 def next_token(history):
-    return hash(history) % 13
+    """Often a repeat, so that n-grams find something."""
+    return history[-2:][0] if hash(history) % 3 else hash(history) % 13
 
 
 def expected_tokens(seq):
@@ -30,15 +31,23 @@ class Worker:
     """Knows only what the plans say. Each cache slot holds the whole history that it stands for,
     so a block that is stale, unwritten or wrongly shared shows as soon as it is read."""
 
-    def __init__(self, block_size):
-        self.block_size, self.slots, self.rows = block_size, {}, {}
+    def __init__(self, block_size, rng):
+        self.block_size, self.rng, self.slots, self.rows = block_size, rng, {}, {}
+        self.accepted = {}  # by row, in the last step
 
     def run(self, plan, salts):
         for admission in plan.admissions:
             self.rows[admission.row] = admission, admission.tokens[:], []
         for row, first, blocks in plan.new_blocks:
             self.rows[row][2][first:] = blocks
-        chunks = list(zip(plan.rows, plan.starts, plan.counts, salts, strict=True))
+        starts, counts, drafted = plan.starts[:], plan.counts[:], {}
+        for chunk in plan.unsettled:
+            starts[chunk] += self.accepted[plan.rows[chunk]]
+        for index, drafts in plan.drafts.items():
+            chunk = plan.sampled[index]
+            drafted[index] = self.draft(plan.rows[chunk], starts[chunk] + counts[chunk], drafts)
+            counts[chunk] += drafted[index]
+        chunks = list(zip(plan.rows, starts, counts, salts, strict=True))
         admitted, written = {admission.row for admission in plan.admissions}, []
         for row, start, count, salt in chunks:
             entries = self.entries(row, salt, start + count)
@@ -49,12 +58,34 @@ class Worker:
             assert all(
                 self.slots[slot] == held for slot, held in self.entries(row, salt, start + count)
             )
-        sampled = []
-        for row, start, count, _ in (chunks[index] for index in plan.sampled):
-            admission, tokens, _ = self.rows[row]
-            tokens[start + count :] = [next_token((*admission.source, *tokens[: start + count]))]
-            sampled.append(tokens[-1])
-        return sampled
+        result, self.accepted = StepResult([]), {}
+        for index, chunk in enumerate(plan.sampled):
+            row, end = plan.rows[chunk], starts[chunk] + plan.counts[chunk]
+            first, *further = self.sample(row, end, drafted.get(index, 0))
+            result.tokens.append(first)
+            self.accepted[row] = len(further)
+            if drafted.get(index):
+                result.verdicts[index] = Verdict(drafted[index], further, [None] * len(further))
+        return result
+
+    def draft(self, row, length, drafts):
+        """Like the real one, it may draft nothing. A draft model is right three times in four."""
+        if self.rng.random() < 0.1:
+            return 0
+        tokens = self.rows[row][1]
+        assert len(tokens) == length
+        for depth in range(drafts.count):
+            modelled = next_token(tuple(tokens)) + (self.rng.random() < 0.25)
+            tokens.append(drafts.guessed(length)[depth] if drafts.guess else modelled)
+        return drafts.count
+
+    def sample(self, row, length, drafted):
+        admission, tokens, _ = self.rows[row]
+        drafts, tokens[length:] = tokens[length : length + drafted], []
+        for draft in [*drafts, None]:
+            tokens.append(next_token((*admission.source, *tokens)))
+            if tokens[-1] != draft:
+                return tokens[length:]
 
     def entries(self, row, salt, length):
         admission, tokens, blocks = self.rows[row]
@@ -88,15 +119,17 @@ def audit(scheduler, max_seqs):
     assert sorted(scheduler.free_rows + [seq.row for seq in running]) == list(range(max_seqs))
 
 
-def simulate(seed):
+def simulate(seed, speculate):
     rng = random.Random(seed)
-    encoded, block_size = rng.random() < 0.2, rng.choice([1, 2, 4])
+    encoded, block_size = rng.random() < 0.2 and not speculate, rng.choice([1, 2, 4])
     num_blocks, max_seqs = rng.randint(4, 30), rng.randint(1, 6)
     budget = 24 if encoded else rng.randint(1, 20)
-    scheduler = Scheduler(CacheManager(num_blocks, block_size, not encoded), max_seqs, budget)
+    drafter = speculate and Drafter(speculate == "model", 16, rng.randint(20, 40), 0.01, 0, 0, 0)
+    cache = CacheManager(num_blocks, block_size, not encoded)
+    scheduler, counted = Scheduler(cache, max_seqs, budget, drafter), Counter()
     room = num_blocks // (1 + encoded) * block_size
-    worker, in_flight, arrivals, cancelled = Worker(block_size), deque(), [], set()
-    while len(arrivals) < 40 or in_flight or scheduler.waiting:
+    worker, in_flight, arrivals, cancelled = Worker(block_size, rng), deque(), [], set()
+    while len(arrivals) < 40 or in_flight or scheduler.running or scheduler.waiting:
         while len(arrivals) < 40 and rng.random() < 0.4:
             arrivals.append(random_sequence(rng, room, encoded))
             scheduler.add(arrivals[-1])
@@ -105,11 +138,13 @@ def simulate(seed):
             cancelled.add(victim := live.pop(rng.randrange(len(live))))
             scheduler.finish(victim)
         if rng.random() < 0.01:  # the workers are lost, with their cache and the steps in flight
-            worker, in_flight = Worker(block_size), deque()
+            worker, in_flight = Worker(block_size, rng), deque()
             scheduler.start_over()
 
         while len(in_flight) < 2 and (step := scheduler.schedule()):
-            assert sum(step.plan.counts) <= budget
+            drafts = sum(drafts.count for drafts in step.plan.drafts.values())
+            assert sum(step.plan.counts) + drafts <= (min(budget, 16) if drafts else budget)
+            counted["unsettled"] += len(step.plan.unsettled)
             assert sum(len(admission.source) for admission in step.plan.admissions) <= budget
             salts = [seq.table.salt for seq in step.sequences]
             in_flight.append((step, worker.run(step.plan, salts)))
@@ -119,7 +154,7 @@ def simulate(seed):
             assert live[0].computed == 0, "the oldest was passed over"
         audit(scheduler, max_seqs)
         if in_flight:
-            apply(scheduler, *in_flight.popleft())
+            apply(scheduler, *in_flight.popleft(), counted)
 
     audit(scheduler, max_seqs)
     assert scheduler.cache.usage == 0
@@ -127,25 +162,41 @@ def simulate(seed):
         assert seq.tokens == expected_tokens(seq)
         if seq.prompt_logprobs is not None:
             assert [entry.chosen for entry in seq.prompt_logprobs] == [*range(1, seq.prompt_len)]
-    return scheduler.preemptions, sum(seq.cached_tokens or 0 for seq in arrivals)
+    hits = sum(seq.cached_tokens or 0 for seq in arrivals)
+    return counted + Counter(preemptions=scheduler.preemptions, hits=hits)
 
 
-def apply(scheduler, step, tokens):
+def apply(scheduler, step, result, counted):
     plan = step.plan
     for chunk in plan.scored:
         seq, start = step.sequences[chunk], plan.starts[chunk]
         positions = range(start + 1, min(start + plan.counts[chunk] + 1, seq.prompt_len))
         seq.add_prompt_logprobs(start, [Logprobs(position, [], []) for position in positions])
-    for chunk, token in zip(plan.sampled, tokens, strict=True):
-        if not step.sequences[chunk].finished:
-            scheduler.confirm(step.sequences[chunk], token)
+    for index, chunk in enumerate(plan.sampled):
+        seq, verdict = step.sequences[chunk], result.verdicts.get(index)
+        further = verdict.tokens if verdict else []
+        if index in plan.drafts and not seq.finished:
+            scheduler.settle(seq, plan.drafts[index].count, verdict)
+            counted["accepted"] += len(further)
+            counted["rejected"] += verdict.drafted - len(further) if verdict else 0
+            counted["preempted with drafts"] += seq in scheduler.waiting
+        for token in [result.tokens[index], *further]:
+            if not seq.finished:
+                scheduler.confirm(seq, token)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 300, 50))
 def test_every_sequence_gets_its_tokens_and_no_block_leaks(first_seed):
-    preemptions, hits = zip(*map(simulate, range(first_seed, first_seed + 50)), strict=True)
-    assert sum(preemptions) > 50
-    assert sum(hits) > 500
+    counted = sum((simulate(first_seed + seed, None) for seed in range(50)), Counter())
+    assert counted["preemptions"] > 50
+    assert counted["hits"] > 500
+
+
+@pytest.mark.parametrize("speculate", ["ngram", "model"])
+def test_drafts_change_no_token_and_leak_no_block(speculate):
+    counted = sum((simulate(seed, speculate) for seed in range(150)), Counter())
+    assert min(counted[name] for name in ("accepted", "rejected", "unsettled", "hits")) > 500
+    assert counted["preempted with drafts"] > 10
 
 
 def test_a_prefill_shares_its_step_with_decodes():

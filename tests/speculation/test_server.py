@@ -1,0 +1,87 @@
+"""Real servers answer alike with and without --speculate."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import tiny
+from tests.support.server import Server, read_events, run_cli
+
+FEW = dict.fromkeys(b"abc", 12)
+COMMON = {"prompt": "abcabbacabcc" * 3, "max_tokens": 80, "seed": 1, "logprobs": 2}
+COMMON |= {"ignore_eos": True, "return_token_ids": True, "logit_bias": FEW}
+STOPS = [
+    {"stop": stop, "seed": seed, "n": 2, "min_tokens": 20}
+    for seed, stop in enumerate(["abca", "ccc", "bab"])
+]
+GRAMMARS = [
+    {"structured_outputs": {"regex": "(ab[ac]-[0-9] ){9}"}, "ignore_eos": False},
+    {"structured_outputs": {"regex": "(abc|acb)+"}, "ignore_eos": False, "min_tokens": 30},
+    {"structured_outputs": {"regex": "(a[bc]c)+"}, "top_k": 2, "temperature": 0.7},
+]
+
+
+@pytest.fixture(scope="module")
+def plain(pair):
+    with Server(pair[0]) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def drafting(pair, speculate):
+    with Server(pair[0], "--speculate", speculate) as server:
+        yield server
+
+
+def answers(server, bodies):
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        return list(pool.map(lambda body: server.complete(**COMMON | body)["choices"], bodies))
+
+
+@contextmanager
+def mixed_verdicts(server):
+    def counts():
+        kinds = "draft", "accepted"
+        return [server.metric(f"spec_decode_num_{kind}_tokens_total") for kind in kinds]
+
+    before = counts()
+    yield
+    drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
+    assert 0 < accepted < drafted
+
+
+def test_stop_strings_and_several_choices(plain, drafting):
+    with mixed_verdicts(drafting):
+        got = [answers(drafting, [body]) for body in STOPS]
+    assert got == [answers(plain, [body]) for body in STOPS]
+    assert any(choice["finish_reason"] == "stop" for (choices,) in got for choice in choices)
+
+
+def test_grammars(plain, drafting, speculate):
+    # A draft model drafts only for their neighbour.
+    bodies = GRAMMARS if speculate == "ngram" else [*GRAMMARS, {"max_tokens": 160}]
+    with mixed_verdicts(drafting):
+        assert answers(drafting, bodies) == answers(plain, bodies)
+
+
+def test_a_stream_outlives_its_worker(plain, drafting):
+    body, tokens = COMMON | {"max_tokens": 400, "logprobs": None}, []
+    (worker,) = drafting.workers
+    request = drafting.http.stream("POST", "/v1/completions", json=body | {"stream": True})
+    with mixed_verdicts(drafting), request as response:
+        for event in read_events(response):
+            tokens += [] if event == "[DONE]" else event["choices"][0]["token_ids"]
+            if worker and len(tokens) > 30:
+                worker = worker.kill()
+    assert tokens == plain.choice(**body)["token_ids"]
+    assert drafting.metric("worker_restarts_total") == 1
+
+
+def test_a_different_tokenizer_is_refused(pair, tmp_path):
+    tiny.save(tiny.tiny_llama(), tmp_path)
+    tiny.save_tokenizer(tmp_path, ["<extra>"])
+    done = run_cli("generate", pair[0], "a", "--speculate", tmp_path)
+    assert done.returncode
+    assert "The draft model's tokenizer differs" in done.stderr
+    assert "Traceback" not in done.stderr
