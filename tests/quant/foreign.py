@@ -130,7 +130,10 @@ def bnb(model, source, folder, **options):
         if stored.dtype == torch.int8:
             weight.copy_(functional.int8_vectorwise_dequant(stored.data, stored.SCB))
         elif stored.dtype == torch.uint8:
-            weight.copy_(functional.dequantize_4bit(stored.data, stored.quant_state))
+            # As one column, since its AVX-512 code is wrong where a block spans two rows.
+            state = copy.copy(stored.quant_state)
+            state.shape = weight.numel(), 1
+            weight.copy_(functional.dequantize_4bit(stored.data, state).view(weight.shape))
     tiny.save(packed, folder)
     return model
 

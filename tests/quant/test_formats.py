@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from tailrace.errors import StartupError
 from tests.quant import foreign
 from tests.support import tiny
 from tests.support.offline import Offline, logprob_errors
@@ -171,7 +172,8 @@ def test_int8_while_loading_stays_close_and_is_smaller(family, tmp_path, pool):
 
 @pytest.mark.parametrize("name", ["int8", "nf4"])
 def test_the_transformers_path_uses_bitsandbytes(name, tmp_path):
-    model = tiny.random_model("phi3", **foreign.LLAMA.config | {"pad_token_id": 0})
+    sizes = {"hidden_size": 192, "head_dim": 32, "intermediate_size": 320, "pad_token_id": 0}
+    model = tiny.random_model("phi3", **foreign.LLAMA.config | sizes)
     source, folder = tiny.save(model, tmp_path / "source"), tmp_path / "packed"
     dense_bytes = Offline(source).ready.weight_bytes
     foreign.bnb(model, source, folder, **BNB[name])
@@ -180,3 +182,10 @@ def test_the_transformers_path_uses_bitsandbytes(name, tmp_path):
         assert logprob_errors(model, PROMPT, output).mean() < (0.1 if name == "int8" else 1e-3)
         assert engine.ready.weight_bytes < 0.6 * dense_bytes
         assert engine.ready.reuses_prefixes
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+def test_the_transformers_path_refuses_blocks_that_bitsandbytes_would_misread(tmp_path):
+    model = tiny.random_model("phi3", **foreign.LLAMA.config | {"pad_token_id": 0})
+    with pytest.raises(StartupError, match="no multiple of 64"):
+        Offline(tiny.save(model, tmp_path), quantize="nf4")

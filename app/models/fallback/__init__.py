@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 import transformers
 
 from ...errors import StartupError
@@ -34,6 +35,8 @@ def load_fallback(
             "drop --tensor-parallel-size."
         )
     model = _load(start, config, ops, scheme)
+    if ops.device.type == "cpu":
+        _avoid_avx512_faults(model)
     text = model.config.get_text_config()
     length = next((n for key in _LENGTH_KEYS if (n := getattr(text, key, None) or 0) > 0), None)
     limits = choose_limits(settings, ops.device, length or 2048, extrapolates=length is None)
@@ -47,6 +50,20 @@ def load_fallback(
             lacks = f"batching, prefix reuse, {lacks}"
     log.warning("This %s model runs through transformers, so without %s.", model_type, lacks)
     return runner, model.get_memory_footprint()
+
+
+def _avoid_avx512_faults(model: Any) -> None:
+    """With AVX-512, bitsandbytes rounds 4-bit products to bfloat16 and misreads split blocks."""
+    for name, layer in model.named_modules():
+        if type(layer).__name__ != "Linear4bit":
+            continue
+        layer.support_avx512bf16_for_cpu = False
+        block = layer.weight.quant_state.blocksize
+        if layer.in_features % block and torch.backends.cpu.get_cpu_capability() == "AVX512":
+            raise StartupError(
+                f"On this processor, bitsandbytes cannot run {name} in 4 bits, since its "
+                f"{layer.in_features} inputs are no multiple of {block}; use int8 instead."
+            )
 
 
 @contextmanager
