@@ -128,7 +128,10 @@ def _decoder_runner(
         drafter = describe_drafter(ops.device, limits, limits.context)
         return SpeculativeRunner(model, ops, limits, tokenizer_size, drafter), weights.bytes
     # The small one first, so that a wrong choice is refused in seconds.
-    draft, reach, size = _load_draft(Path(speculate), weights, limits, tokenizer_size, report)
+    try:
+        draft, reach, size = _load_draft(Path(speculate), weights, limits, tokenizer_size, report)
+    except StartupError as error:
+        raise StartupError(f"The draft model is unusable: {error}") from None
     model = Decoder(spec, weights, limits.context)
     drafter = describe_drafter(ops.device, limits, reach, size / weights.bytes)
     runner = DraftModelRunner(model, draft, ops, limits, tokenizer_size, drafter)
@@ -151,7 +154,7 @@ def _load_draft(
         raise StartupError(f"{kind!r} models cannot draft; give --speculate another, or ngram.")
     if spec.vocab_size < tokenizer_size:
         raise StartupError(
-            f"The draft model knows only {spec.vocab_size} of the {tokenizer_size} tokens; "
+            f"it knows only {spec.vocab_size} of the {tokenizer_size} tokens; "
             "give --speculate another, or ngram."
         )
 

@@ -91,12 +91,14 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         step, budget, preemptions = Step(), self.token_budget, self.preemptions
+        block_size = self.cache.block_size
         for seq in self.running:  # preemption shortens the list from its far end
             known = len(seq.tokens) + seq.pending
             longest = known + seq.unsettled
             if longest == seq.final_len:
                 continue  # its last token may be on the way
-            if not budget or not self._make_room(step, seq, longest):
+            fits = longest <= len(seq.table.blocks) * block_size
+            if not budget or not (fits or self._make_room(step, seq, longest)):
                 break
             if seq.unsettled:
                 step.plan.unsettled.append(len(step.sequences))
@@ -121,10 +123,13 @@ class Scheduler:
         }
         for seq, drafts in policy.offer(list(decoding), room).items():
             tokens = seq.computed + seq.unsettled + drafts.count
-            if cache.blocks_for(tokens) - len(seq.table.blocks) <= cache.pool.free:
+            missing = cache.blocks_for(tokens) - len(seq.table.blocks)
+            if missing > cache.pool.free:
+                continue
+            if missing > 0:
                 self._make_room(step, seq, tokens)
-                plan.drafts[decoding[seq]] = drafts
-                seq.unsettled += drafts.count
+            plan.drafts[decoding[seq]] = drafts
+            seq.unsettled += drafts.count
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         encoder_budget, admitted_tokens = self.token_budget, 0
@@ -143,8 +148,6 @@ class Scheduler:
     def _make_room(self, step: Step, seq: Sequence, tokens: int) -> bool:
         """Grow the sequence's table at the cost of newer ones; false if it had to go itself."""
         held = len(seq.table.blocks)
-        if tokens <= held * self.cache.block_size:
-            return True
         while not self.cache.grow(seq.table, tokens):
             self.preemptions += 1
             if self._send_back_newest() is seq:
