@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support import tiny
-from tests.support.server import Server, read_events, run_cli
+from tests.support.server import Server, read_events, run_cli, wait_until
 
 FEW = dict.fromkeys(b"abc", 12)
 COMMON = {"prompt": "abcabbacabcc" * 3, "max_tokens": 80, "seed": 1, "logprobs": 2}
@@ -66,7 +66,7 @@ def test_grammars(plain, drafting, speculate):
 
 
 def test_a_stream_outlives_its_worker(plain, drafting):
-    body, tokens = COMMON | {"max_tokens": 400, "logprobs": None}, []
+    body, tokens = COMMON | {"max_tokens": 900, "logprobs": None}, []
     (worker,) = drafting.workers
     request = drafting.http.stream("POST", "/v1/completions", json=body | {"stream": True})
     with mixed_verdicts(drafting), request as response:
@@ -75,7 +75,7 @@ def test_a_stream_outlives_its_worker(plain, drafting):
             if worker and len(tokens) > 30:
                 worker = worker.kill()
     assert tokens == plain.choice(**body)["token_ids"]
-    assert drafting.metric("worker_restarts_total") == 1
+    wait_until(lambda: drafting.metric("worker_restarts_total") == 1)
 
 
 def test_a_different_tokenizer_is_refused(pair, tmp_path):
