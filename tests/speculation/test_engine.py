@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tailrace.errors import StartupError
 from tailrace.models.memory import worst_drafting_plan
@@ -78,22 +79,38 @@ def test_a_model_that_drafts_for_itself_is_always_right(pair):
     assert engine.scheduler.preemptions > 0
 
 
+def test_a_draft_model_reads_a_cached_prefix_that_it_has_not_seen(pair):
+    twin = Offline(pair[1], speculate=str(pair[1]))
+    generate(twin, [(PROMPTS[2], {})])  # leaves other text in the same blocks
+    prompt, forward = PROMPTS[2][::-1], twin.runner.forward
+
+    def sampled_only(plan):
+        greedy = not twin.runner.table.sampling[0].temperature
+        return forward(replace(plan, drafts={}) if greedy else plan)
+
+    twin.runner.forward = sampled_only
+    stats = generate(twin, [(prompt, {})], [(prompt, {"temperature": 0.3})])[1].stats
+    assert stats.prefix_hits > 0
+    assert stats.accepted_tokens == stats.draft_tokens > 0
+
+
 def test_rejected_drafts_leave_no_trace_in_the_draft_model(pair):
     """Each step's drafts are what the draft model writes on its own from the same text."""
     drafting, alone = Offline(pair[0], speculate=str(pair[1])), Offline(pair[1])
     runner, seen = drafting.runner, []
-    forward = runner.forward
+    forward, pauses = runner.forward, random.Random(0)
 
     def watched(plan):
-        step = forward(plan)
+        step = forward(replace(plan, drafts={}) if pauses.random() < 0.4 else plan)
         for drafted in getattr(step, "drafted", []):
             text = runner.table.tokens[drafted.row, : drafted.start + drafted.count].tolist()
             seen.append((text[: drafted.start], text[drafted.start :]))
         return step
 
     runner.forward = watched
-    assert_mixed_verdicts(generate(drafting, [(PROMPTS[0], {})], tokens=64)[1].stats)
-    outputs, _ = generate(alone, [(text, {}) for text, _ in seen], tokens=4)
+    sampling = {"temperature": 0.3, "noise_key": 1}
+    assert_mixed_verdicts(generate(drafting, [(PROMPTS[1], sampling)], tokens=160)[1].stats)
+    outputs, _ = generate(alone, [(text, sampling) for text, _ in seen], tokens=4)
     for (_, drafts), output in zip(seen, outputs, strict=True):
         assert drafts == output.tokens[: len(drafts)]
 
