@@ -31,12 +31,7 @@ class Settings:
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> Self:
         """From Python's keywords, which are the flags' names and aliases."""
-        fields = {
-            name: field
-            for field in dataclasses.fields(cls)
-            for name in (flag_name(field.name), *field.metadata["aliases"])
-        }
-        values = {}
+        fields, values = cls._fields_by_flag(), {}
         for name, value in options.items():
             if not (field := fields.get(flag_name(name))):
                 raise StartupError(f"There is no option {name}; see tailrace generate --help.")
@@ -46,6 +41,20 @@ class Settings:
             except msgspec.ValidationError as error:
                 raise StartupError(f"{name} cannot be {value!r} ({error}).") from None
         return cls(**values)
+
+    @classmethod
+    def take_from(cls, options: dict[str, Any]) -> Self:
+        """Removes the options that are this class's own, and leaves the rest."""
+        own = [name for name in options if flag_name(name) in cls._fields_by_flag()]
+        return cls.from_options({name: options.pop(name) for name in own})
+
+    @classmethod
+    def _fields_by_flag(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {
+            name: field
+            for field in dataclasses.fields(cls)
+            for name in (flag_name(field.name), *field.metadata["aliases"])
+        }
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -79,6 +88,11 @@ class EngineSettings(Settings):
     )
     tensor_parallel_size: int = flag(
         1, "Ranks that the model is split across.", "--num-shard", minimum=1
+    )
+    executor: Literal["local", "ray"] = flag(
+        "local",
+        "Where the ranks run: on this host, or on a Ray cluster, which needs tailrace[ray].",
+        "--distributed-executor-backend",
     )
     attention: Literal["auto", "flash-attn"] = flag(
         "auto", "auto is Tailrace's own kernels; flash-attn needs tailrace[flash]."
@@ -122,6 +136,7 @@ class ServerSettings(Settings):
         None, "An origin whose pages may call the API, or *. May be repeated.", "--allowed-origins"
     )
     drain_timeout: float = flag(30.0, "Seconds that SIGTERM leaves open requests.", minimum=0)
+    log_format: Literal["text", "json"] = flag("text", "json makes each log line an object.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from . import logs
 from .cli.bench import bench
 from .cli.generate import generate
 from .cli.quantize import quantize
@@ -25,9 +26,11 @@ for command in (serve, generate, quantize, bench):
 def main() -> None:
     if os.environ.get("TAILRACE_PORT", "").startswith("tcp://"):
         del os.environ["TAILRACE_PORT"]  # Kubernetes sets this for a service named tailrace
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger(__package__).setLevel(logging.INFO)
+    logs.configure("text")
     try:
         cli(prog_name="tailrace")
     except TailraceError as error:
+        if logs.are_json():
+            logging.getLogger(__package__).error("%s", error)
+            sys.exit(1)
         sys.exit(f"Error: {error}")

@@ -1,11 +1,16 @@
 """Progress on stderr: bars on a terminal, and a few plain lines anywhere else."""
 
+import logging
 import sys
 import time
 from typing import Self
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+from . import logs
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -15,7 +20,8 @@ class ProgressDisplay:
         """Work that ends within `quiet_seconds` shows nothing."""
         self._quiet_until = time.monotonic() + quiet_seconds
         self._bars: Progress | None = None
-        if sys.stderr.isatty():  # not in a notebook, where Rich's bars need widgets
+        # Not in a notebook, where Rich's bars need widgets.
+        if sys.stderr.isatty() and not logs.are_json():
             console = Console(stderr=True)
             columns = *Progress.get_default_columns(), MofNCompleteColumn()
             self._bars = Progress(*columns, console=console, redirect_stdout=False)
@@ -39,4 +45,7 @@ class ProgressDisplay:
             self._bars.update(self._tasks[task], completed=done)
         elif done == total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            print(f"{task}: {done}/{total}", file=sys.stderr, flush=True)
+            if logs.are_json():
+                log.info("%s: %d/%d", task, done, total)
+            else:  # which shows even where nobody has set logging up
+                print(f"{task}: {done}/{total}", file=sys.stderr, flush=True)

@@ -2,16 +2,17 @@
 
 import ctypes
 import gc
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+from . import logs
 from .errors import StartupError
 from .protocol import (
     HEADER,
@@ -30,6 +31,8 @@ from .protocol import (
 
 if TYPE_CHECKING:
     from .models.runner import Runner
+
+log = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 
@@ -66,7 +69,7 @@ def _exit_after(loop: Callable[[], None]) -> None:
     except ConnectionError:
         pass  # the front process is gone
     except BaseException:
-        traceback.print_exc()
+        log.exception("A worker failed")
         os._exit(1)
     os._exit(0)
 
@@ -115,4 +118,5 @@ def _serve() -> None:
 def main() -> None:
     if sys.platform == "linux":  # a worker that is frozen would never see its socket close
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    logs.configure(sys.argv[2])
     _exit_after(_serve)

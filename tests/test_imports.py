@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 APP = Path(__file__).parents[1] / "app"
-COMMON = {"config", "errors", "model_files", "protocol"}
+COMMON = {"config", "errors", "logs", "model_files", "protocol"}
 MAY_IMPORT = {
     "api": {"generation", "scheduler", "text"},
-    "generation": {"hub", "kv_cache", "progress", "scheduler", "text"},
+    "cluster": {"hub", "scheduler"},
+    "ray_serve": {"api", "generation"},
+    "generation": {"cluster", "hub", "kv_cache", "progress", "scheduler", "text"},
     "text": set(),
     "scheduler": {"kv_cache"},
     "kv_cache": set(),
@@ -18,7 +20,7 @@ MAY_IMPORT = {
     "sharding": set(),
     "quantizer": {"hub", "models", "progress", "sharding", "text"},
 }
-FRONT = "api", "generation", "text", "scheduler", "kv_cache"
+FRONT = "api", "cluster", "ray_serve", "generation", "text", "scheduler", "kv_cache"
 
 
 def imports(path):

@@ -1,5 +1,7 @@
 """Assembles the routes into an ASGI application."""
 
+from typing import TYPE_CHECKING
+
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -11,9 +13,13 @@ from .auth import RequireKey
 from .body import hoist_definitions
 from .errors import install_error_handlers
 from .lifetime import CancelOnDisconnect
+from .request_log import LogRequests
+
+if TYPE_CHECKING:
+    from .spans import Tracer
 
 
-def create_app(service: Service, settings: ServerSettings) -> ASGIApp:
+def create_app(service: Service, settings: ServerSettings, tracer: "Tracer | None") -> ASGIApp:
     # FastAPI's documentation pages load scripts from elsewhere, so only the document is served.
     app = FastAPI(title="Tailrace", docs_url=None, redoc_url=None)
     app.state.service = service
@@ -24,13 +30,18 @@ def create_app(service: Service, settings: ServerSettings) -> ASGIApp:
     if settings.api_key:
         app.add_middleware(RequireKey, key=settings.api_key)
     hoist_definitions(app.openapi())
-    if not settings.origins:
-        return app
     # Outside FastAPI's own stack, so that even its answer to a fault carries the headers.
+    traced = tracer.instrument(app, service.name) if tracer else app
+    return LogRequests(allow_origins(traced, settings.origins))
+
+
+def allow_origins(app: ASGIApp, origins: list[str]) -> ASGIApp:
+    if not origins:
+        return app
     return CORSMiddleware(
         app,
-        allow_origins=settings.origins,
+        allow_origins=origins,
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
-        expose_headers=("Retry-After",),
+        expose_headers=("Retry-After", "X-Request-Id"),
     )

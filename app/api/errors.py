@@ -8,7 +8,7 @@ from starlette.types import Scope
 
 from ..errors import OverloadedError, RequestError, TailraceError
 from .body import Json
-from .responses import json_response
+from .responses import DONE, event, json_response
 
 _TYPES = {
     401: "authentication_error",
@@ -42,6 +42,13 @@ def tgi_error_body(error: TailraceError) -> Json:
 def error_response(scope: Scope, error: TailraceError) -> Response:
     status = _status_of(error)
     return _response(scope, status, error_body(error), _HEADERS.get(status))
+
+
+def last_events(scope: Scope, error: TailraceError) -> bytes:
+    """How a stream on this route ends when it fails."""
+    if scope["path"] in _TGI_PATHS:
+        return event(tgi_error_body(error))
+    return event(error_body(error)) + DONE
 
 
 def _status_of(error: TailraceError) -> int:

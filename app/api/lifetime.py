@@ -10,6 +10,7 @@ from ..generation.generation import Generation
 from ..generation.options import Options
 from ..generation.prompts import Prompt
 from ..generation.service import Service
+from .request_log import record_of
 
 _CLEANUP = "tailrace.cleanup"
 
@@ -23,6 +24,7 @@ def start_generation(request: Request, prompts: list[Prompt], options: Options) 
     """Start a generation that is cancelled when the request ends, however it ends."""
     generation = service_of(request).generate(prompts, options)
     request.scope[_CLEANUP].callback(generation.cancel)
+    record_of(request.scope).generation = generation
     return generation
 
 

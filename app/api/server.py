@@ -8,12 +8,16 @@ import resource
 import signal
 import socket
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import uvicorn
 
 from ..config import ServerSettings
 from ..generation.service import Service
 from .application import create_app
+
+if TYPE_CHECKING:
+    from .spans import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +30,12 @@ class _Server(uvicorn.Server):
         yield  # `serve` has its own handlers
 
 
-async def serve(service: Service, settings: ServerSettings, listener: socket.socket) -> None:
+async def serve(
+    service: Service, settings: ServerSettings, listener: socket.socket, tracer: "Tracer | None"
+) -> None:
     """SIGTERM drains, and Ctrl-C does not. Raises EngineError if the workers cannot come back."""
     config = uvicorn.Config(
-        create_app(service, settings),
+        create_app(service, settings, tracer),
         http="httptools",
         ws="none",
         lifespan="off",

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from .. import logs
 from ..config import EngineSettings, ServerSettings
 from ..errors import StartupError
 from .flags import with_settings
@@ -27,6 +28,7 @@ def serve(
     """Serve a model over HTTP. Each flag is also a variable: --port is TAILRACE_PORT."""
     import uvloop
 
+    logs.configure(server.log_format)
     if not (chosen := model_id or model):
         raise StartupError("Name a model: tailrace serve HuggingFaceTB/SmolLM2-135M-Instruct")
     # Until the server has its own handlers. asyncio's would wait for a download to finish.
@@ -43,8 +45,10 @@ async def _run(
 
     with Launch(model, engine) as launch:
         from ..api import server as http  # FastAPI imports while the weights load
+        from ..api.tracing import open_tracing
 
-        await http.serve(await launch.ready(), server, listener)
+        with open_tracing() as tracer:
+            await http.serve(await launch.ready(), server, listener, tracer)
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

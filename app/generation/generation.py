@@ -1,9 +1,11 @@
 """A request in progress: its choices, to be streamed or awaited."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 from ..errors import RequestError, TailraceError
 from ..scheduler.engine import Engine
@@ -42,6 +44,8 @@ class Generation:
         self._error: TailraceError | None = None
         self._wake = asyncio.Event()
         self._streaming = False
+        # On the monotonic clock, and 0 until they happen.
+        self.arrived_at, self.first_token_at, self.finished_at = time.monotonic(), 0.0, 0.0
 
     def notify(self, choice: Choice) -> None:
         self.backlog += self._entries_per_token
@@ -50,8 +54,13 @@ class Generation:
             self.cancel()
         else:
             self._changed[choice] = None
-            self._finished += choice.finish_reason is not None
-        if self._streaming or self._error or self._done:
+            if not self.first_token_at:
+                self.first_token_at = time.monotonic()
+            if choice.finish_reason:
+                self._finished += 1
+                if self._finished == len(self.choices):
+                    self.finished_at = time.monotonic()
+        if self._streaming or self._error or self.finished_at:
             self._wakeups.add(self._wake)
 
     def cancel(self) -> None:
@@ -77,7 +86,7 @@ class Generation:
                     await asyncio.sleep(0)
             elif self._error:
                 raise self._error
-            elif self._done:
+            elif self.finished_at:
                 return
             else:
                 self._wake.clear()
@@ -109,8 +118,13 @@ class Generation:
         )
 
     @property
-    def _done(self) -> bool:
-        return self._finished == len(self.choices)
+    def admitted_at(self) -> float:
+        return min(filter(None, (choice.seq.admitted_at for choice in self.choices)), default=0.0)
+
+    @property
+    def outcome(self) -> Literal["finished", "failed", "cancelled"]:
+        """For a generation that nobody waits for any longer."""
+        return "failed" if self._error else "finished" if self.finished_at else "cancelled"
 
 
 def _too_much_output() -> RequestError:

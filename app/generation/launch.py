@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -13,6 +14,8 @@ from ..hub import fetch_model
 from ..progress import ProgressDisplay
 from ..protocol import NGRAM
 from ..scheduler.engine import Engine
+from ..scheduler.local import LocalExecutor
+from ..scheduler.ranks import Executor
 from ..scheduler.supervisor import Supervisor
 from ..text.chat_template import ChatTemplate
 from ..text.tokenizer import Tokenizer
@@ -37,7 +40,7 @@ class Launch:
         draft = self._fetch_draft()
         if draft:  # the workers take it as a folder
             self._settings = replace(self._settings, speculate=str(draft))
-        self._workers = Supervisor(self._settings)
+        self._workers = Supervisor(self._settings, _choose_executor(self._settings))
         try:
             self._folder = fetch_model(self._model, self._settings)
             self._tokenizer = Tokenizer.load(self._folder, self._settings.trust_remote_code)
@@ -102,3 +105,13 @@ class Launch:
             info=info,
             engine=Engine(self._workers, info, self._settings),
         )
+
+
+def _choose_executor(settings: EngineSettings) -> Executor:
+    if settings.executor == "local":
+        return LocalExecutor(settings.tensor_parallel_size)
+    if not find_spec("ray"):
+        raise StartupError("--executor ray needs Ray; install Tailrace with its ray extra.")
+    from ..cluster.executor import RayExecutor
+
+    return RayExecutor(settings)

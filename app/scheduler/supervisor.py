@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..config import EngineSettings
 from ..errors import EngineError, StartupError
 from ..protocol import Failed, Masks, Progress, Ready, Start, StepPlan, StepResult
-from .ranks import Ranks
+from .ranks import Executor
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,10 @@ class WorkerLostError(Exception):
 
 
 class Supervisor:
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: EngineSettings, executor: Executor) -> None:
+        self._settings, self._executor = settings, executor
         self._began = time.monotonic()
-        self._ranks = Ranks(settings.tensor_parallel_size)
+        self._ranks = executor.start_ranks()
         self._watchdog: asyncio.Task[None] | None = None
         self._unanswered = self._quiet_ticks = 0
 
@@ -70,14 +70,14 @@ class Supervisor:
             old = self._ranks
             old.kill()
             try:
-                self._ranks = Ranks(self._settings.tensor_parallel_size)
+                self._ranks = self._executor.start_ranks()
                 async with asyncio.timeout(self._load_timeout):
                     await asyncio.to_thread(old.reap)
                     self._ranks.load(self._start)
                     await self._gather_ready(lambda _: None)
                 return
             except (StartupError, OSError) as error:  # which includes TimeoutError
-                cause = str(error) or "Loading hung."
+                cause = str(error) or self._ranks.holdup
             log.error("Restart %d of %d failed. %s", attempt + 1, RESTART_ATTEMPTS, cause)
         raise EngineError(f"The workers could not be restarted. {cause}")
 
@@ -86,6 +86,7 @@ class Supervisor:
             self._watchdog.cancel()
         self._ranks.kill()
         self._ranks.reap()
+        self._executor.close()
 
     async def _gather_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
         await self._ranks.connect()

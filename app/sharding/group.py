@@ -2,10 +2,12 @@
 
 import os
 import sys
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 
 class Group:
@@ -26,18 +28,17 @@ class Group:
 
 
 class DistributedGroup(Group):
-    """Ranks on one host. They meet through a file, and listen on loopback only."""
+    """Ranks on one host meet through a file, and those on several at a tcp:// address."""
 
     def __init__(
         self, rank: int, size: int, rendezvous: str, device: torch.device, backend: str
     ) -> None:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        meet = _meet_across_hosts if rendezvous.startswith("tcp://") else _meet_on_this_host
         self.rank, self.size, self.capturable = rank, size, backend == "nccl"
         self._wire = device if backend == "nccl" else torch.device("cpu")
         dist.init_process_group(
             backend,
-            init_method=f"file://{rendezvous}",
+            store=meet(rendezvous, rank, size),
             rank=rank,
             world_size=size,
             device_id=device if backend == "nccl" else None,
@@ -67,3 +68,21 @@ class DistributedGroup(Group):
         parts = part.new_empty(self.size, *part.shape)
         dist.all_gather(list(parts), part)
         return parts
+
+
+def _meet_on_this_host(path: str, rank: int, size: int) -> Store:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    return FileStore(path, size)
+
+
+def _meet_across_hosts(url: str, rank: int, size: int) -> Store:
+    """At tcp://HOST:PORT/DESCRIPTOR, a listening socket that rank 0 has inherited.
+
+    Left to open its own, torch would listen on every interface.
+    """
+    parts, leads = urlsplit(url), rank == 0
+    assert parts.hostname
+    assert parts.port
+    listener = int(parts.path.lstrip("/")) if leads else None
+    return TCPStore(parts.hostname, parts.port, size, leads, master_listen_fd=listener)

@@ -58,7 +58,7 @@ class Server:
 
     def _address(self):
         assert self.process.poll() is None, self.log
-        return re.search(r"Serving (.+) at (http://\S+)\n", self.log)
+        return re.search(r'Serving (.+) at (http://[^\s"]+)["\n]', self.log)
 
     def __enter__(self):
         return self

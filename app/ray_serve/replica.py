@@ -1,0 +1,82 @@
+"""One replica: the engine, workers and routes of `tailrace serve`, without its HTTP server."""
+
+import asyncio
+import contextlib
+import gc
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Message, Scope
+
+from .. import logs
+from ..api.application import create_app
+from ..api.tracing import open_tracing
+from ..config import EngineSettings, ServerSettings
+from ..errors import EngineError
+from ..generation.launch import Launch
+from .metrics import SECONDS_BETWEEN_REPORTS
+
+# The status and headers, if they are new, and the bytes since the last piece.
+Piece = tuple[Message | None, bytes]
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self,
+        model: str,
+        engine: EngineSettings,
+        server: ServerSettings,
+        metrics: DeploymentHandle[Any],
+    ) -> None:
+        logs.configure(server.log_format)
+        self._cleanup = contextlib.ExitStack()
+        with contextlib.ExitStack() as stack:
+            launch = stack.enter_context(Launch(model, engine))
+            tracer = stack.enter_context(open_tracing())
+            service = await launch.ready()
+            self._app = create_app(service, server, tracer)
+            self._engine = asyncio.create_task(service.engine.run())
+            stack.callback(self._engine.cancel)
+            stack.callback(asyncio.create_task(self._report(metrics)).cancel)
+            self._cleanup = stack.pop_all()
+        gc.freeze()  # a full collection over start-up's objects would stall every stream
+
+    async def __del__(self) -> None:
+        """Serve calls this on the replica's event loop, once the open requests have drained."""
+        self._cleanup.close()
+
+    async def check_health(self) -> None:
+        """The engine replaces its own workers. Serve replaces the replica if that has failed."""
+        if self._engine.done():
+            raise EngineError(str(self._engine.exception()))
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Piece]:
+        """An item costs Ray far more than a token costs us, so each holds all that has gathered."""
+        incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message]()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        handler = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
+        handler.add_done_callback(lambda _: outgoing.put_nowait({"type": "end"}))
+        try:
+            while True:
+                messages = [await outgoing.get()]
+                messages += [outgoing.get_nowait() for _ in range(outgoing.qsize())]
+                start = messages[0] if "status" in messages[0] else None
+                yield start, b"".join(message.get("body", b"") for message in messages)
+                if messages[-1]["type"] == "end":
+                    await handler
+                    return
+        finally:
+            handler.cancel()
+
+    async def _report(self, metrics: DeploymentHandle[Any]) -> None:
+        name = serve.get_replica_context().replica_id.unique_id
+        scope = {"type": "http", "method": "GET", "path": "/metrics", "query_string": b""}
+        while True:
+            page = b"".join([data async for _, data in self.answer({**scope, "headers": []}, b"")])
+            with contextlib.suppress(RayError, RayServeException):  # Serve is replacing it
+                await metrics.report.remote(name, page)
+            await asyncio.sleep(SECONDS_BETWEEN_REPORTS)

@@ -1,0 +1,177 @@
+"""One model on two nodes. The tests share a cluster, and the last ones take it apart."""
+
+import http.server
+import json
+import re
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.deploy.cluster import Cluster
+from tests.support.server import TAILRACE, Server, read_events, wait_until
+from tests.test_command import assert_one_sentence
+
+COMMIT = "c0ffee" * 6 + "0000"
+FLAGS = "--tensor-parallel-size", 2
+BODIES = [
+    {"prompt": f"Stream {seed} " * 4, "seed": seed, "max_tokens": 150, "ignore_eos": True}
+    for seed in range(6)
+]
+
+
+def follow_all(server, meanwhile=lambda: None):
+    """Each stream's tokens and logprobs. `meanwhile` runs once all have begun."""
+    begun = threading.Barrier(len(BODIES), meanwhile)
+
+    def follow(body):
+        asked = body | {"stream": True, "logprobs": 0, "return_token_ids": True}
+        with server.http.stream("POST", "/v1/completions", json=asked) as response:
+            events = read_events(response)
+            first = next(events)
+            begun.wait(120)
+            *rest, done = events
+        assert done == "[DONE]"
+        parts = [event["choices"][0] for event in (first, *rest)]
+        return [
+            pair
+            for part in parts
+            for pair in zip(part["token_ids"], part["logprobs"]["token_logprobs"], strict=True)
+        ]
+
+    with ThreadPoolExecutor(len(BODIES)) as pool:
+        return list(pool.map(follow, BODIES))
+
+
+@pytest.fixture(scope="module")
+def expected(namespaces, tiny_folder):
+    with Server(tiny_folder, *FLAGS) as local:
+        outputs = follow_all(local)
+    assert all(len(output) == 150 for output in outputs)
+    return outputs
+
+
+@pytest.fixture(scope="module")
+def cluster(namespaces, expected):
+    with Cluster() as cluster:
+        cluster.environment |= {  # to notice a lost node sooner than by default
+            "RAY_health_check_period_ms": "500",
+            "RAY_health_check_timeout_ms": "2500",
+            "RAY_health_check_failure_threshold": "3",
+        }
+        cluster.add_node(cpus=1)
+        cluster.add_node(cpus=1)
+        with cluster.head.entered():
+            yield cluster
+
+
+@pytest.fixture(scope="module")
+def hub(cluster, tiny_folder):
+    """Serves the tiny model as some/tiny, and yields who downloaded what."""
+    downloads = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            if self.path.startswith("/api/"):
+                files = [{"rfilename": file.name} for file in tiny_folder.iterdir()]
+                data = json.dumps({"id": "some/tiny", "sha": COMMIT, "siblings": files}).encode()
+            else:
+                data = (tiny_folder / self.path.rpartition("/")[2]).read_bytes()
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", self.path.rpartition("/")[2])
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            downloads.append((self.client_address[0], self.path))
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer((cluster.head.address, 8080), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield downloads
+        server.shutdown()
+
+
+def serve_on(cluster, model, **variables):
+    arguments = "serve", model, "--port", 0, "--distributed-executor-backend", "ray", *FLAGS
+    return cluster.head.run(*TAILRACE, *arguments, **variables)
+
+
+def test_a_cluster_that_is_not_there(cluster, tiny_folder):
+    done = serve_on(cluster, tiny_folder, RAY_ADDRESS=f"{cluster.head.address}:9")
+    assert_one_sentence(done, "Cannot join a Ray cluster")
+
+
+def test_a_folder_that_one_node_lacks(cluster, tiny_folder):
+    folder = shutil.copytree(tiny_folder, cluster.private / "model")
+    assert_one_sentence(serve_on(cluster, folder), f"On the node {cluster.nodes[1].address}")
+
+
+def test_the_python_class(cluster, tiny_folder, expected):
+    script = f"""
+from tailrace import LLM
+model = {str(tiny_folder)!r}
+llm = LLM(model, executor="ray", tensor_parallel_size=2, speculate=model)
+print(llm.generate({BODIES[0]["prompt"]!r}, seed=0, max_tokens=20, ignore_eos=True)[0].token_ids)
+"""
+    done = cluster.head.run(sys.executable, "-c", script)
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+    assert json.loads(done.stdout) == [token for token, _ in expected[0][:20]]
+    wait_until(lambda: not any(node.workers for node in cluster.nodes))
+
+
+@pytest.fixture(scope="module")
+def server(cluster, hub):
+    options = {"command": cluster.head.command(*TAILRACE), "env": cluster.environment}
+    with Server("some/tiny", "--executor", "ray", *FLAGS, **options) as server:
+        yield server
+
+
+def test_two_nodes_give_what_two_local_ranks_do(cluster, server, expected):
+    assert [len(node.workers) for node in cluster.nodes] == [1, 1]
+    assert follow_all(server) == expected
+    with open(f"/proc/{server.process.pid}/maps") as maps:
+        assert "libtorch" not in maps.read()
+
+
+def test_each_node_fetches_the_same_commit(cluster, server, hub):
+    assert (cluster.nodes[1].address, f"/some/tiny/resolve/{COMMIT}/model.safetensors") in hub
+
+
+def test_ranks_listen_on_their_nodes_address_alone(cluster, server):
+    for node in cluster.nodes:
+        (worker,) = node.workers
+        with node.entered():
+            listening = [c.laddr for c in worker.net_connections() if c.status == "LISTEN"]
+        assert {address.ip for address in listening} == {node.address}
+
+
+def test_a_killed_rank_is_replaced(cluster, server, expected):
+    (victim,) = cluster.nodes[1].workers
+    assert follow_all(server, victim.kill) == expected
+    assert server.metric("worker_restarts_total") == 1
+    assert re.search(r"; [1-9] sequences will go on", server.log)
+    assert [len(node.workers) for node in cluster.nodes] == [1, 1]
+
+
+def test_a_lost_node_is_replaced(cluster, server, expected):
+    lost, spare = cluster.nodes[1], cluster.add_node(cpus=1)
+    restarts = server.metric("worker_restarts_total")
+    assert follow_all(server, lost.vanish) == expected
+    assert server.metric("worker_restarts_total") == restarts + 1
+    assert len(spare.workers) == 1
+
+
+def test_sigterm_leaves_nothing_on_the_cluster(cluster, server):
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    assert not any(node.workers for node in cluster.nodes)
+    wait_until(lambda: not any(node.processes("ray::RankHost") for node in cluster.nodes))

@@ -1,0 +1,150 @@
+"""The shipped Serve config, on two nodes that each have room for one replica."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.deploy.cluster import Cluster
+from tests.deploy.collector import Collector
+from tests.support.server import read_events, wait_until
+
+SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
+KEY, SEATS = "key-of-the-door", 2
+BODY = {"prompt": "Hello", "seed": 1, "max_tokens": 12, "ignore_eos": True}
+ENDLESS = BODY | {"stream": True, "max_tokens": 900, "n": 1024}
+# The chance that one of two replicas gets none of these is about 1 in a million.
+BODIES = [BODY | {"prompt": f"Prompt {number}"} for number in range(24)]
+
+
+@pytest.fixture(scope="module")
+def expected(namespaces, tiny_server):
+    return [tiny_server.choice(**body)["text"] for body in BODIES]
+
+
+@pytest.fixture(scope="module")
+def cluster(expected):
+    with Cluster() as cluster:
+        cluster.environment["TAILRACE_API_KEY"] = KEY
+        cluster.add_node(cpus=3, dashboard=True)
+        cluster.add_node(cpus=3)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def collector():
+    return Collector()
+
+
+@pytest.fixture(scope="module")
+def http(cluster, tiny_folder, collector):
+    config = yaml.safe_load((Path(__file__).parents[2] / "deploy/ray-serve.yaml").read_text())
+    (application,) = config["applications"]
+    application["args"] |= {"model": str(tiny_folder), "device": "cpu", "max_num_seqs": SEATS}
+    replica, _ = application["deployments"]
+    replica["autoscaling_config"] |= {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 0}
+    replica["autoscaling_config"] |= {"target_ongoing_requests": 1, "look_back_period_s": 2}
+    replica["autoscaling_config"] |= {"metrics_interval_s": 0.5}
+    with cluster.head.entered(), collector.over_http(cluster.head.address) as endpoint:
+        variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "100"}
+        application["runtime_env"] = {"env_vars": variables}
+        (cluster.scratch / "serve.yaml").write_text(yaml.dump(config))
+        done = cluster.head.run(*SERVE, "deploy", cluster.scratch / "serve.yaml")
+        assert done.returncode == 0, done.stdout + done.stderr
+        options = {
+            "timeout": 120,
+            "trust_env": False,
+            "headers": {"Authorization": f"Bearer {KEY}"},
+        }
+        with httpx.Client(base_url="http://127.0.0.1:8000", **options) as http:
+            wait_until(lambda: answers(http), 240)
+            yield http
+
+
+def answers(http):
+    try:
+        return http.get("/health").status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+def by_replica(http, name):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = [s for family in families for s in family.samples if s.name == f"tailrace:{name}"]
+    return {sample.labels["replica"]: sample.value for sample in samples}
+
+
+def streamed_text(http, body):
+    with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
+        assert reply.headers["content-type"].startswith("text/event-stream")
+        *events, done = read_events(reply)
+    assert done == "[DONE]"
+    return "".join(event["choices"][0]["text"] for event in events)
+
+
+def in_progress(http):
+    running, waiting = (by_replica(http, f"num_requests_{s}") for s in ("running", "waiting"))
+    return sorted(count + waiting.get(replica, 0) for replica, count in running.items())
+
+
+def test_load_adds_a_replica_and_leaving_cancels(cluster, http, expected):
+    (worker,) = (worker for node in cluster.nodes for worker in node.workers)
+    worker.suspend()  # so that these requests stay, at no cost
+    with contextlib.ExitStack() as clients:
+        for _ in range(SEATS):
+            clients.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS))
+        wait_until(lambda: in_progress(http) == [0, SEATS * ENDLESS["n"]])
+        assert [len(node.workers) for node in cluster.nodes] == [1, 1]
+        # Whichever replica their prefixes belong to, the full one passes them on.
+        assert [streamed_text(http, body) for body in BODIES[:8]] == expected[:8]
+    wait_until(lambda: in_progress(http) == [0, 0])
+    worker.resume()
+
+
+def test_both_replicas_stream_what_one_server_does(http, expected):
+    assert [streamed_text(http, body) for body in BODIES] == expected
+    wait_until(lambda: all(by_replica(http, "generation_tokens_total").values()))
+
+
+def test_a_shared_prefix_finds_its_cache(http):
+    for document in range(4):
+        opening = f"Document {document}. " * 50
+        for question in range(4):
+            body = BODY | {"prompt": f"{opening}Question {question}", "max_tokens": 1}
+            usage = http.post("/v1/completions", json=body).json()["usage"]
+            assert (usage["prompt_tokens_details"]["cached_tokens"] > 512) == (question > 0)
+
+
+def test_the_rest_of_the_api_passes_through(http, collector):
+    trace_id = "ab" * 16
+    headers = {"traceparent": f"00-{trace_id}-{'1' * 16}-01", "X-Request-Id": "mine"}
+    reply = http.post("/generate", json={"inputs": "Hello"}, headers=headers)
+    assert reply.json()["generated_text"]
+    assert reply.headers.get_list("x-request-id") == ["mine"]
+    wait_until(lambda: len(collector.trace(trace_id)) == 5)
+    assert http.get("/v1/models", headers={"Authorization": "Bearer no"}).status_code == 401
+    assert http.post("/v1/completions", content=b"{").status_code == 400
+    assert http.post("/v1/completions", content=iter([b" " * 2**20] * 17)).status_code == 413
+    assert "<html" in http.get("/").text
+
+
+def test_a_replica_replaces_its_own_worker(cluster, http, expected):
+    for node in cluster.nodes:
+        node.workers[0].kill()
+    assert streamed_text(http, BODIES[0]) == expected[0]
+    wait_until(lambda: list(by_replica(http, "worker_restarts_total").values()) == [1, 1])
+
+
+def test_a_lost_replica_ends_its_stream_with_an_error(cluster, http):
+    with http.stream("POST", "/v1/completions", json=ENDLESS) as reply:
+        events = read_events(reply)
+        next(events)
+        for node in cluster.nodes:
+            node.workers[0].parent().kill()
+        *_, error, done = events
+    assert "replica that had this request was lost" in error["error"]["message"]
+    assert done == "[DONE]"
