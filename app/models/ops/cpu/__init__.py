@@ -15,7 +15,7 @@ from ..base import Activation, Attention, Heads, Limits, Norm, Ops
 from ..reference import sampling
 from .arena import Arena
 from .attention import PagedAttention
-from .formats import ACTIVATIONS, FORMATS, address, dense
+from .formats import ACTIVATIONS, FORMATS, address, dense, empty
 from .library import load_kernels
 from .linear import DenseProduct, QuantizedProduct
 
@@ -45,7 +45,8 @@ class CpuOps(Ops):
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         dtype = norm.weight.dtype
         x, residual = dense(x, dtype), None if residual is None else dense(residual, dtype)
-        (rows, width), y = x.shape, torch.empty_like(x)
+        rows, width = x.shape
+        y = empty(rows, width, dtype)
         self._kernels.norm(
             x.data_ptr(),
             address(residual),
@@ -63,7 +64,7 @@ class CpuOps(Ops):
         x = x.contiguous()
         rows, width = x.shape
         width //= 1 + gated
-        y, kind = x.new_empty(rows, width), ACTIVATIONS[activation]
+        y, kind = empty(rows, width, x.dtype), ACTIVATIONS[activation]
         self._kernels.activate(
             x.data_ptr(), y.data_ptr(), rows, width, kind, gated, FORMATS[x.dtype]
         )
@@ -83,7 +84,7 @@ class CpuOps(Ops):
         positions, slots = dense(positions, torch.int32), dense(slots, torch.int32)
         (rows, width), (_, _, kv_heads, _, dim) = qkv.shape, cache.shape
         query_heads = width // dim - 2 * kv_heads
-        queries = qkv.new_empty(rows, query_heads * dim)
+        queries = empty(rows, query_heads * dim, cache.dtype)
         self._kernels.rotate_and_cache(
             qkv.data_ptr(),
             queries.data_ptr(),

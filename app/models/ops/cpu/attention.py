@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..base import Attention, Heads, Limits, Ops, Scoring, Spans
 from ..tiles import cut_into_tiles
-from .formats import BIASES, FORMATS, address, dense
+from .formats import BIASES, FORMATS, address, dense, empty
 
 _TILE = 48  # rows that take turns at a segment of keys while it is in the processor's cache
 
@@ -47,7 +47,8 @@ class PagedAttention(Attention):
         if bias := scoring.bias:
             biases, kind = dense(bias.values, torch.float32), BIASES[bias.kind]
             reach = biases.shape[-1] // 2
-        out = torch.empty_like(queries)
+        rows, width = queries.shape
+        out = empty(rows, width, cache.dtype)
         self._kernels.attend(
             self._address,
             queries.data_ptr(),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...quant.matrix import BITS, TABLES, Quantized, code_values, in_runs
 from .arena import Arena
-from .formats import FORMATS, QUANTIZED_FORMATS, address, dense
+from .formats import FORMATS, QUANTIZED_FORMATS, address, dense, empty
 
 PANEL = 32
 _STRIDE = 16  # the columns are padded to a multiple of this
@@ -40,7 +40,7 @@ class _Product:
         x = x.contiguous()
         rows, inputs = x.shape
         assert inputs == self._inputs
-        y = x.new_empty(rows, self._outputs)
+        y = empty(rows, self._outputs, x.dtype)
         self._kernels.multiply(self._address, x.data_ptr(), y.data_ptr(), rows, FORMATS[x.dtype])
         return y
 

@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Run the CPU workloads against Tailrace and llama.cpp in turns, and print medians and ratios.
+
+It also measures Tailrace's start-up against importing torch, and its memory against the weights.
+"""
+
+import argparse
+import asyncio
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+
+import aiohttp
+import psutil
+from serving import TAILRACE, running
+
+from tailrace.bench.client import _Client
+from tailrace.bench.report import Result
+from tailrace.progress import ProgressDisplay
+
+WORKLOADS = ["cpu-single", "cpu-batch"]
+# What the front process and a worker import.
+MODULES = [
+    "tailrace.main, tailrace.generation.launch, tailrace.api.server",
+    "tailrace.models.startup",
+]
+
+
+async def measure(url: str, model: str) -> list[Result]:
+    """Each request has a connection of its own, since llama.cpp drops one after a stream."""
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
+        with ProgressDisplay() as display:
+            return [await _Client(session, url, model).measure(name, display) for name in WORKLOADS]
+
+
+def resident_mb(process: psutil.Process) -> float:
+    """Without the cache, which at its default size is the one mapping of a GiB or so."""
+    maps = process.memory_maps(grouped=False)
+    return sum(part.rss for part in maps if not 0.99 * 2**30 < part.size < 1.1 * 2**30) / 1e6
+
+
+def imports_mb(modules: str) -> float:
+    command = [sys.executable, "-c", f"import {modules}; print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        process.stdout.readline()
+        size = resident_mb(psutil.Process(process.pid))
+        process.communicate(b"\n")
+    return size
+
+
+def torch_import_seconds() -> float:
+    began = time.monotonic()
+    subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
+    return time.monotonic() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("llama_server", help="the path of llama.cpp's server")
+    parser.add_argument("gguf", help="the same model, converted")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    peer = [args.llama_server, "-m", args.gguf, "--parallel", "16", "--ctx-size", "16384"]
+    commands = {"Tailrace": [*TAILRACE, args.model], "llama.cpp": peer}
+
+    figures, libraries = defaultdict[str, list[float]](list), sum(map(imports_mb, MODULES))
+    for _ in range(args.rounds):
+        figures["import torch, s"].append(torch_import_seconds())
+        for name, command in commands.items():
+            with running(command) as server:
+                results = asyncio.run(measure(server.url, args.model))
+                if name == "Tailrace":
+                    resident = sum(map(resident_mb, [server.process, *server.process.children()]))
+                    figures["Tailrace ready, s"].append(server.ready_seconds)
+                    figures["Tailrace beyond cache and imports, MB"].append(resident - libraries)
+            for workload, result in zip(WORKLOADS, results, strict=True):
+                figures[f"{workload} {name}, tokens/s"].append(result.output_tokens_per_s)
+
+    medians = {name: statistics.median(values) for name, values in figures.items()}
+    for name, values in sorted(figures.items()):
+        print(f"{name}: {medians[name]:.1f} ({min(values):.1f} to {max(values):.1f})")
+    for workload in WORKLOADS:
+        ours, theirs = (medians[f"{workload} {name}, tokens/s"] for name in commands)
+        print(f"{workload} ratio: {ours / theirs:.2f}")
+
+
+if __name__ == "__main__":
+    main()
