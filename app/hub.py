@@ -67,7 +67,10 @@ def _download(model: str, revision: str | None, extras: tuple[str, ...]) -> Path
 
 
 def _download_needed_files(model: str, revision: str | None, extras: tuple[str, ...]) -> Path:
-    info = hub.model_info(model, revision=revision, timeout=10)
+    folder = _cached_folder(model, revision)
+    # A silent hub must not hold up a model that is already here.
+    patience = 2 if folder and _holds_weights(folder) else 10
+    info = hub.model_info(model, revision=revision, timeout=patience)
     offered = {file.rfilename for file in info.siblings or ()}
     patterns = (
         SETTINGS_FILES + extras + (() if "tokenizer.json" in offered else OLD_TOKENIZER_FILES)
@@ -89,7 +92,6 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
             break
     else:
         wanted += filter(None, [quantizer_weight_file(offered)])
-    folder = _cached_folder(model, revision)
     if folder and folder.name == info.sha:
         wanted = [name for name in wanted if not (folder / name).exists()]
     # One at a time on this thread, where Ctrl-C can interrupt it. Bars show only on a terminal.
@@ -99,6 +101,13 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
     if not (folder := _cached_folder(model, revision)):
         raise FileNotFoundError("it has no config.json")
     return folder
+
+
+def _holds_weights(folder: Path) -> bool:
+    for name in WEIGHT_FILES:
+        if (index := folder / (name + INDEX_SUFFIX)).exists():
+            return all((folder / shard).exists() for shard in shard_names(index))
+    return any((folder / name).exists() for name in WEIGHT_FILES)
 
 
 def _cached_folder(model: str, revision: str | None) -> Path | None:
