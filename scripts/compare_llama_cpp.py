@@ -23,7 +23,7 @@ from tailrace.progress import ProgressDisplay
 WORKLOADS = ["cpu-single", "cpu-batch"]
 # What the front process and a worker import.
 MODULES = [
-    "tailrace.main, tailrace.generation.launch, tailrace.api.server",
+    "tailrace.main, tailrace.generation.launch, tailrace.api.server, huggingface_hub.hf_api",
     "tailrace.models.startup",
 ]
 
@@ -36,9 +36,9 @@ async def measure(url: str, model: str) -> list[Result]:
 
 
 def resident_mb(process: psutil.Process) -> float:
-    """Without the cache, which at its default size is the one mapping of a GiB or so."""
-    maps = process.memory_maps(grouped=False)
-    return sum(part.rss for part in maps if not 0.99 * 2**30 < part.size < 1.1 * 2**30) / 1e6
+    """Without libraries' code, or the cache, which is the one mapping of about a GiB."""
+    parts = [part for part in process.memory_maps(grouped=False) if ".so" not in part.path]
+    return sum(part.rss for part in parts if abs(part.size - 2**30) > 2**23) / 1e6
 
 
 def imports_mb(modules: str) -> float:

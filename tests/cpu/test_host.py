@@ -1,6 +1,7 @@
 """How the back end fits its host: the compiler, the cache on disk, threads and memory."""
 
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from tailrace.models.ops.cpu import CpuOps, library
+from tailrace.models.ops.cpu.memory import empty
 from tailrace.models.ops.cpu.threads import thread_count
 from tailrace.models.ops.reference import ReferenceOps
 from tests.support import tiny
@@ -153,3 +155,16 @@ def test_the_thread_count(processors, ranks, groups, files, wanted, tmp_path, mo
     assert thread_count(ranks, tmp_path) == wanted
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert thread_count(ranks, tmp_path) == 5
+
+
+def test_large_activations_share_memory_only_once_they_are_dropped():
+    rng, live, addresses = random.Random(0), {}, set()
+    for value in range(200):
+        tensor = empty(rng.choice([1, 40, 100, 300]), 1001, torch.float32).fill_(value)
+        addresses.add(tensor.data_ptr())
+        live[value] = tensor[:, 1:]  # a view alone must keep it
+        if len(live) > 5:
+            dropped = rng.choice(list(live))
+            assert live.pop(dropped).eq(dropped).all()
+    assert len(addresses) < 150
+    assert empty(2**13, 2**14, torch.float32).shape == (2**13, 2**14)  # larger than the workspace

@@ -6,6 +6,7 @@ They compute in float32, and a result's bits depend on neither the batch nor the
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,11 +14,11 @@ from torch import Tensor
 from ...quant.matrix import Quantized
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops
 from ..reference import sampling
-from .arena import Arena
 from .attention import PagedAttention
-from .formats import ACTIVATIONS, FORMATS, address, dense, empty
+from .formats import ACTIVATIONS, FORMATS, address, dense
 from .library import load_kernels
-from .linear import DenseProduct, QuantizedProduct
+from .linear import DenseProduct, Product, QuantizedProduct
+from .memory import Arena, empty
 
 
 class CpuOps(Ops):
@@ -29,16 +30,21 @@ class CpuOps(Ops):
         super().__init__(device, dtype)
         self._kernels, self._arena = load_kernels(), Arena()
         self._kernels.set_threads(threads)
+        self._products: list[Product] = []
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> DenseProduct:
-        return DenseProduct(self._kernels, self._arena, weight, bias)
+        self._products.append(product := DenseProduct(self._kernels, self._arena, weight, bias))
+        return product
 
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedProduct:
-        return QuantizedProduct(self._kernels, self._arena, matrix, bias)
+        self._products.append(product := QuantizedProduct(self._kernels, self._arena, matrix, bias))
+        return product
 
     def prepare(self, row_counts: Sequence[int]) -> None:
         """Loading is over. Torch's threads would spin on the kernels' cores after each use."""
         torch.set_num_threads(1)
+        for product, following in pairwise(self._products):
+            product.precede(following)
         with suppress(AttributeError):  # glibc keeps the memory that loading has freed
             ctypes.CDLL(None).malloc_trim(0)
 

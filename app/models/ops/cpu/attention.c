@@ -1,4 +1,5 @@
-// Paged attention. A row is one head of one token, and a tile's rows share a sequence and a KV head.
+// Paged attention. A row is one head of one token, and a tile's rows share a sequence and a KV
+// head.
 //
 // Keys are cut into segments at fixed positions, each summed from scratch and merged in order. A
 // key that a row cannot see adds exactly zero, so a row's bits ignore the tile that it is in.
@@ -8,13 +9,16 @@
 enum {
     SEGMENT = 256,
     PAGES = SEGMENT / PAGE,
+    MAX_PARTIALS = 16 << 20,
     BAND = 6,                        // rows that are in registers together
     WIDE = REGISTERS == 32 ? 4 : 2,  // and vectors for each
 };
 static const float LOWEST = -1e30f;
 
 typedef enum { NO_BIAS, ALIBI, FALCON, TABLE } Bias;
-typedef struct { int32_t sequence, first, rows; } Tile;
+typedef struct {
+    int32_t sequence, first, rows;
+} Tile;
 
 typedef struct {
     const Tile *tiles;
@@ -36,8 +40,14 @@ typedef struct {
     long segments;
 } Job;
 
-typedef struct { int head, position, first_key, last_key; long at; } Row;
-typedef struct { const float *keys[PAGES], *values[PAGES]; long start; } Segment;
+typedef struct {
+    int head, position, first_key, last_key;
+    long at;
+} Row;
+typedef struct {
+    const float *keys[PAGES], *values[PAGES];
+    long start;
+} Segment;
 
 static Row row_of(const Job *job, const Tile *tile, long kv_head, long index) {
     const Plan *plan = job->plan;
@@ -50,39 +60,54 @@ static Row row_of(const Job *job, const Tile *tile, long kv_head, long index) {
 }
 
 // sums[row][v] += factors[row][i] * (the vector at columns[v] + i * step), for each i in turn.
-INLINE void accumulate(int rows, floats sums[BAND][WIDE], const float *factors,
-                       long row_stride, const float *columns[WIDE], long step, long count) {
+INLINE void accumulate(int rows, floats sums[BAND][WIDE], const float *factors, long row_stride,
+                       const float *columns[WIDE], long step, long count, long ahead) {
     for (long i = 0; i < count; i++) {
         floats vectors[WIDE];
-        UNROLLED for (int v = 0; v < WIDE; v++) vectors[v] = load(columns[v] + i * step);
-        UNROLLED for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int v = 0; v < WIDE; v++) {
+            vectors[v] = load(columns[v] + i * step);
+            if (ahead) prefetch(columns[v] + i * step + ahead, 0);
+        }
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
             floats factor = splat(factors[row * row_stride + i]);
-            UNROLLED for (int v = 0; v < WIDE; v++)
+            UNROLLED
+            for (int v = 0; v < WIDE; v++)
                 sums[row][v] = multiply_add(vectors[v], factor, sums[row][v]);
         }
     }
 }
 
 INLINE void clear(int rows, floats sums[BAND][WIDE]) {
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int v = 0; v < WIDE; v++) sums[row][v] = splat(0);
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int v = 0; v < WIDE; v++) sums[row][v] = splat(0);
+    }
 }
 
 // Here and below, `low` and `high` count keys from the segment's start.
 INLINE void score(int rows, const Job *job, const Segment *segment, long low, long high,
                   const float *queries, float *scores) {
+    // Few rows mean a decode, which waits for memory: fetch each page's values beside its keys.
+    const long ahead = rows < BAND ? job->plan->kv_heads * PAGE * job->plan->dim : 0;
     for (long key = low; key < high; key += WIDE * LANES) {
         floats sums[BAND][WIDE];
         const float *columns[WIDE];
         long keys[WIDE];
         clear(rows, sums);
-        UNROLLED for (int v = 0; v < WIDE; v++) {
+        UNROLLED
+        for (int v = 0; v < WIDE; v++) {
             keys[v] = key + v * LANES < high ? key + v * LANES : key;
             columns[v] = segment->keys[keys[v] / PAGE] + keys[v] % PAGE;
         }
-        accumulate(rows, sums, queries, job->stride, columns, PAGE, job->plan->dim);
-        UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int v = 0; v < WIDE; v++) store(scores + row * SEGMENT + keys[v], sums[row][v]);
+        accumulate(rows, sums, queries, job->stride, columns, PAGE, job->plan->dim, ahead);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            UNROLLED
+            for (int v = 0; v < WIDE; v++) store(scores + row * SEGMENT + keys[v], sums[row][v]);
+        }
     }
 }
 
@@ -93,15 +118,21 @@ INLINE void mix(int rows, const Job *job, const Segment *segment, long low, long
         floats sums[BAND][WIDE];
         long places[WIDE];
         clear(rows, sums);
-        UNROLLED for (int v = 0; v < WIDE; v++) places[v] = at + v * LANES < dim ? at + v * LANES : at;
+        UNROLLED
+        for (int v = 0; v < WIDE; v++) places[v] = at + v * LANES < dim ? at + v * LANES : at;
         for (long key = low; key < high; key += PAGE) {
             const float *columns[WIDE];
-            UNROLLED for (int v = 0; v < WIDE; v++) columns[v] = segment->values[key / PAGE] + places[v];
-            accumulate(rows, sums, weights + key, SEGMENT, columns, dim, least(PAGE, high - key));
+            UNROLLED
+            for (int v = 0; v < WIDE; v++) columns[v] = segment->values[key / PAGE] + places[v];
+            accumulate(rows, sums, weights + key, SEGMENT, columns, dim, least(PAGE, high - key),
+                       0);
         }
-        UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int v = 0; v < WIDE; v++)
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            UNROLLED
+            for (int v = 0; v < WIDE; v++)
                 store(partials + row * job->stride + places[v], sums[row][v]);
+        }
     }
 }
 
@@ -127,7 +158,8 @@ static void weigh(const Job *job, const Row *row, long start, long low, long hig
         ints keys = counting_from(start + key);
         floats values = load(scores + key);
         if (job->bias) values += bias_of(job, row, keys);
-        values = choose((keys >= row->first_key) & (keys <= row->last_key), values, splat(-INFINITY));
+        values =
+            choose((keys >= row->first_key) & (keys <= row->last_key), values, splat(-INFINITY));
         peaks = larger(peaks, values);
         store(scores + key, values);
     }
@@ -157,23 +189,27 @@ static Segment find_segment(const Job *job, const Tile *tile, long kv_head, long
                             long first_key, long last_key) {
     const Plan *plan = job->plan;
     const long size = PAGE * plan->dim;
-    const int32_t *blocks = plan->block_tables + (long)tile->sequence * plan->table_width + start / PAGE;
+    const int32_t *blocks =
+        plan->block_tables + (long)tile->sequence * plan->table_width + start / PAGE;
     const int in_place = job->format == FLOAT32 && plan->dim % LANES == 0;
     float *copies = in_place ? NULL : scratch(FOR_TASK, 2 * PAGES * size + LANES);
     Segment segment = {.start = start};
-    for (long page = most(first_key - start, 0) / PAGE; page < PAGES && start + page * PAGE <= last_key; page++)
+    for (long page = most(first_key - start, 0) / PAGE;
+         page < PAGES && start + page * PAGE <= last_key; page++)
         for (int is_value = 0; is_value < 2; is_value++) {
             long at = ((blocks[page] * 2L + is_value) * plan->kv_heads + kv_head) * size;
             float *copy = in_place ? NULL : copies + (2 * page + is_value) * size;
             if (copy) widen(copy, job->cache, job->format, at, size);
-            (is_value ? segment.values : segment.keys)[page] = copy ? copy : (const float *)job->cache + at;
+            (is_value ? segment.values : segment.keys)[page] =
+                copy ? copy : (const float *)job->cache + at;
         }
     return segment;
 }
 
 static void attend_segment(const Job *job, const Tile *tile, long kv_head, long start,
                            const Row *rows, const float *queries, float *partials) {
-    Segment segment = find_segment(job, tile, kv_head, start, rows[0].first_key, rows[tile->rows - 1].last_key);
+    Segment segment =
+        find_segment(job, tile, kv_head, start, rows[0].first_key, rows[tile->rows - 1].last_key);
     for (long first = 0, count; first < tile->rows; first += count) {
         const float *q = queries + first * job->stride;
         float *out = partials + first * job->stride;
@@ -199,7 +235,8 @@ static void merge(const Job *job, float *total, const float *next) {
 static void read_queries(const Job *job, const Row *rows, long count, float *queries) {
     for (long row = 0; row < count; row++, queries += job->stride) {
         widen(queries, job->queries, job->format, rows[row].at, job->plan->dim);
-        for (long i = 0; i < job->plan->dim; i += LANES) store(queries + i, load(queries + i) * job->scale);
+        for (long i = 0; i < job->plan->dim; i += LANES)
+            store(queries + i, load(queries + i) * job->scale);
     }
 }
 
@@ -214,10 +251,12 @@ static void attend_one_segment(const void *argument, long index) {
     const long kv_head = task / job->plan->tile_count, count = tile->rows;
     Row rows[count];
     for (long row = 0; row < count; row++) rows[row] = row_of(job, tile, kv_head, row);
-    if (segment < rows[0].first_key / SEGMENT || segment > rows[count - 1].last_key / SEGMENT) return;
+    if (segment < rows[0].first_key / SEGMENT || segment > rows[count - 1].last_key / SEGMENT)
+        return;
     ROW(queries, count * job->stride);
     read_queries(job, rows, count, queries);
-    attend_segment(job, tile, kv_head, segment * SEGMENT, rows, queries, stored_partials(job, task, segment));
+    attend_segment(job, tile, kv_head, segment * SEGMENT, rows, queries,
+                   stored_partials(job, task, segment));
 }
 
 static void attend_tile(const void *argument, long task) {
@@ -230,30 +269,48 @@ static void attend_tile(const void *argument, long task) {
     ROW(totals, count * stride);
     ROW(fresh, count * stride);
     if (!job->partials) read_queries(job, rows, count, queries);
-    for (long segment = rows[0].first_key / SEGMENT; segment <= rows[count - 1].last_key / SEGMENT; segment++) {
+    for (long segment = rows[0].first_key / SEGMENT; segment <= rows[count - 1].last_key / SEGMENT;
+         segment++) {
         const float *next = job->partials ? stored_partials(job, task, segment) : fresh;
-        if (!job->partials) attend_segment(job, tile, kv_head, segment * SEGMENT, rows, queries, fresh);
+        if (!job->partials)
+            attend_segment(job, tile, kv_head, segment * SEGMENT, rows, queries, fresh);
         for (long row = 0; row < count; row++) {
             long first = rows[row].first_key / SEGMENT, at = row * stride;
             if (segment == first) memcpy(totals + at, next + at, stride * sizeof(float));
-            else if (segment > first && segment <= rows[row].last_key / SEGMENT) merge(job, totals + at, next + at);
+            else if (segment > first && segment <= rows[row].last_key / SEGMENT)
+                merge(job, totals + at, next + at);
         }
     }
     for (long row = 0; row < count; row++) {
         float *total = totals + row * stride;
-        for (long i = 0; i < job->plan->dim; i += LANES) store(total + i, load(total + i) / total[stride - 1]);
+        for (long i = 0; i < job->plan->dim; i += LANES)
+            store(total + i, load(total + i) / total[stride - 1]);
         narrow(job->out, job->format, rows[row].at, total, job->plan->dim);
     }
 }
 
 void attend(const Plan *plan, const void *queries, const void *cache, void *out,
             const float *biases, float scale, Bias bias, int reach, int window, Format format) {
-    Job job = {plan, queries, cache, out, biases, bias, reach, window, scale, format,
-               round_up(plan->dim, LANES) + LANES, NULL, divide_up(plan->longest, SEGMENT)};
+    Job job = {plan,
+               queries,
+               cache,
+               out,
+               biases,
+               bias,
+               reach,
+               window,
+               scale,
+               format,
+               round_up(plan->dim, LANES) + LANES,
+               NULL,
+               divide_up(plan->longest, SEGMENT)};
     const long tasks = (long)plan->tile_count * plan->kv_heads;
     long work = 2 * tasks * plan->longest * plan->dim;
-    if (job.segments > 1 && thread_count() > 1 && tasks < 4 * thread_count()) {
-        job.partials = scratch(FOR_JOB, tasks * job.segments * plan->tallest * job.stride);
+    const long partials = tasks * job.segments * plan->tallest * job.stride;
+    // With too few tiles to go round, as when one sequence decodes, the threads share segments.
+    const int few = thread_count() > 1 && tasks < 4 * thread_count();
+    if (few && job.segments > 1 && partials <= MAX_PARTIALS) {
+        job.partials = scratch(FOR_JOB, partials);
         run_tasks(attend_one_segment, &job, tasks * job.segments, work);
         work = tasks * job.segments * plan->tallest * plan->dim;
     }

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..base import Attention, Heads, Limits, Ops, Scoring, Spans
 from ..tiles import cut_into_tiles
-from .formats import BIASES, FORMATS, address, dense, empty
+from .formats import BIASES, FORMATS, address, dense
+from .memory import empty
 
 _TILE = 48  # rows that take turns at a segment of keys while it is in the processor's cache
 

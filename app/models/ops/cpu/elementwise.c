@@ -12,14 +12,16 @@ static void normalize(float *values, long width, const void *weight, const void 
         for (long i = 0; i < width; i += LANES) sums += load(values + i);
         float mean = sum_of(sums) / width;
         for (long i = 0; i < width; i += LANES)
-            store(values + i, choose(counting_from(i) < (int)width, load(values + i) - mean, splat(0)));
+            store(values + i,
+                  choose(counting_from(i) < (int)width, load(values + i) - mean, splat(0)));
     }
     for (long i = 0; i < width; i += LANES)
         squares = multiply_add(load(values + i), load(values + i), squares);
     float scale = 1 / sqrtf(sum_of(squares) / width + eps);
     ROW(terms, width);
     widen(terms, weight, format, 0, width);
-    for (long i = 0; i < width; i += LANES) store(values + i, load(values + i) * scale * load(terms + i));
+    for (long i = 0; i < width; i += LANES)
+        store(values + i, load(values + i) * scale * load(terms + i));
     if (!bias) return;
     widen(terms, bias, format, 0, width);
     for (long i = 0; i < width; i += LANES) store(values + i, load(values + i) + load(terms + i));
@@ -41,7 +43,8 @@ static void norm_row(const void *job, long row) {
     if (n->residual) {
         ROW(earlier, width);
         widen(earlier, n->residual, n->format, at, width);
-        for (long i = 0; i < width; i += LANES) store(values + i, load(values + i) + load(earlier + i));
+        for (long i = 0; i < width; i += LANES)
+            store(values + i, load(values + i) + load(earlier + i));
         narrow(n->residual, n->format, at, values, width);
         if (n->format != FLOAT32) widen(values, n->residual, n->format, at, width);  // as rounded
     }
@@ -61,7 +64,8 @@ INLINE floats normal_share(floats x) {
     static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};
     floats z = magnitude(x) * 0.70710678f, t = 1 / multiply_add(z, splat(0.3275911f), splat(1));
     floats series = splat(1.061405429f);
-    UNROLLED for (int term = 0; term < 5; term++) series = multiply_add(series, t, splat(terms[term]));
+    UNROLLED
+    for (int term = 0; term < 5; term++) series = multiply_add(series, t, splat(terms[term]));
     floats tail = 0.5f * series * exponential(-z * z);
     return choose(x < 0, tail, 1 - tail);
 }
@@ -134,7 +138,9 @@ static void rotate(float *head, const float *cosines, long pairs) {
 // across lanes. `entry` counts the key heads and then the value heads.
 static void cache_head(const RotationJob *r, float *head, long slot, long entry) {
     const long dim = r->dim, page = (slot / PAGE * 2 * r->kv_heads + entry) * PAGE * dim;
-    const float overflow = r->format == FLOAT16 ? 65520 : r->format == BFLOAT16 ? 0x1.ffp127f : INFINITY;
+    const float overflow = r->format == FLOAT16    ? 65520
+                           : r->format == BFLOAT16 ? 0x1.ffp127f
+                                                   : INFINITY;
     for (long i = 0; i < dim; i += LANES)
         store(head + i, choose(magnitude(load(head + i)) < overflow, load(head + i), splat(0)));
     if (entry >= r->kv_heads) {
@@ -144,7 +150,8 @@ static void cache_head(const RotationJob *r, float *head, long slot, long entry)
     } else {
         uint16_t bits[dim];
         narrow(bits, r->format, 0, head, dim);
-        for (long i = 0; i < dim; i++) ((uint16_t *)r->cache)[page + i * PAGE + slot % PAGE] = bits[i];
+        for (long i = 0; i < dim; i++)
+            ((uint16_t *)r->cache)[page + i * PAGE + slot % PAGE] = bits[i];
     }
 }
 
@@ -159,7 +166,8 @@ static void rotate_row(const void *job, long row) {
             if (weight) normalize(head, dim, weight, NULL, r->eps, r->format);
             if (r->rope) rotate(head, r->rope + r->positions[row] * 2 * r->pairs, r->pairs);
         }
-        if (index < queries) narrow(r->queries, r->format, (row * queries + index) * dim, head, dim);
+        if (index < queries)
+            narrow(r->queries, r->format, (row * queries + index) * dim, head, dim);
         else cache_head(r, head, r->slots[row], index - queries);
     }
 }
@@ -168,8 +176,8 @@ void rotate_and_cache(const void *qkv, void *queries, void *cache, const int32_t
                       const int32_t *slots, const float *rope, const void *query_norm,
                       const void *key_norm, float eps, int rows, int query_heads, int kv_heads,
                       int dim, int pairs, Format format) {
-    RotationJob job = {qkv, queries, cache, positions, slots, rope, {query_norm, key_norm},
-                       eps, query_heads, kv_heads, dim, pairs, format};
+    RotationJob job = {qkv, queries,     cache,    positions, slots, rope,  {query_norm, key_norm},
+                       eps, query_heads, kv_heads, dim,       pairs, format};
     // Keys are written a cache line apart, so each counts for a line.
     run_tasks(rotate_row, &job, rows, (long)rows * (query_heads + PAGE * kv_heads) * dim);
 }

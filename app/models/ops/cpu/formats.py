@@ -1,6 +1,5 @@
 """How tensors are described to the kernels."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +15,6 @@ BIASES = {"alibi": 1, "falcon": 2, "table": 3}
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As a kernel expects it. Keep the result in a variable for as long as its address is used."""
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
-
-
-def empty(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    """From NumPy, since torch's aligned blocks fragment the heap to thrice what is in use."""
-    if dtype is torch.float32:
-        return torch.from_numpy(np.empty((rows, width), np.float32))
-    return torch.from_numpy(np.empty((rows, width), np.int16)).view(dtype)
 
 
 def address(tensor: Tensor | None) -> int | None:

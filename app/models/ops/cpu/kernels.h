@@ -12,6 +12,8 @@ typedef void Task(const void *job, long index);
 // the number of values that they read in all; a little is not worth sharing.
 void run_tasks(Task *task, const void *job, long count, long work);
 int thread_count(void);
+// A hint of what the next large job will read. The address need not stay valid.
+void expect_to_read(const void *start, long bytes);
 
 // Memory that is the calling thread's until it next asks for the same use.
 typedef enum { FOR_JOB, FOR_TASK } Use;

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...quant.matrix import BITS, TABLES, Quantized, code_values, in_runs
-from .arena import Arena
-from .formats import FORMATS, QUANTIZED_FORMATS, address, dense, empty
+from .formats import FORMATS, QUANTIZED_FORMATS, address, dense
+from .memory import Arena, empty
 
 PANEL = 32
 _STRIDE = 16  # the columns are padded to a multiple of this
@@ -17,13 +17,14 @@ _STRIDE = 16  # the columns are padded to a multiple of this
 class _Matrix(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("codes", "scales", "zeros", "table", "bias")),
-        ("order", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("order", "next_codes")),
+        ("next_bytes", ctypes.c_int64),
         *((name, ctypes.c_int32) for name in ("format", "outputs", "inputs", "width", "run")),
         ("rounds_inputs", ctypes.c_int32),
     )
 
 
-class _Product:
+class Product:
     def __init__(
         self, kernels: ctypes.CDLL, bias: Tensor | None, matrix: _Matrix, **tensors: Tensor | None
     ) -> None:
@@ -36,6 +37,12 @@ class _Product:
         self._outputs: int = matrix.outputs
         self._inputs: int = matrix.inputs
 
+    def precede(self, other: "Product") -> None:
+        """Have idle threads fetch the other's weights once this product is done."""
+        codes = other._tensors["codes"]
+        assert codes is not None
+        self._matrix.next_codes, self._matrix.next_bytes = codes.data_ptr(), codes.nbytes
+
     def __call__(self, x: Tensor, /) -> Tensor:
         x = x.contiguous()
         rows, inputs = x.shape
@@ -45,7 +52,7 @@ class _Product:
         return y
 
 
-class DenseProduct(_Product):
+class DenseProduct(Product):
     """The weights keep their type, whatever that of the inputs."""
 
     def __init__(
@@ -73,7 +80,7 @@ class DenseProduct(_Product):
         return y
 
 
-class QuantizedProduct(_Product):
+class QuantizedProduct(Product):
     def __init__(
         self, kernels: ctypes.CDLL, arena: Arena, matrix: Quantized, bias: Tensor | None
     ) -> None:

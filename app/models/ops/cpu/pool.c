@@ -12,7 +12,12 @@
 
 #include "kernels.h"
 
-enum { MAX_THREADS = 256, WORTH_SHARING = 16384, STACK_BYTES = 8 << 20 };
+enum {
+    MAX_THREADS = 256,
+    WORTH_SHARING = 16384,
+    STACK_BYTES = 8 << 20,
+    READ_AHEAD_BYTES = 512 << 10
+};
 // Long enough to span the Python between two kernels, and the sampling between two steps.
 static const long SPIN_NANOSECONDS = 500000;
 
@@ -26,12 +31,25 @@ typedef struct {
 
 #define NEW_SIGNAL {0, 0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER}
 
-static Signal phase = NEW_SIGNAL;    // odd while helpers may join the job
-static Signal joined = NEW_SIGNAL;   // how many are in it
+static Signal phase = NEW_SIGNAL;   // odd while helpers may join the job
+static Signal joined = NEW_SIGNAL;  // how many are in it
 static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER;
-static int threads = 1, started = 1;
-static struct { Task *task; const void *job; int threads; } current;
-static struct { atomic_long next; long end; } ALIGNED runs[MAX_THREADS];
+static atomic_int threads = 1;
+static int started = 1;
+static struct {
+    Task *task;
+    const void *job;
+    int threads;
+} current;
+static struct {
+    atomic_long next;
+    long end;
+} ALIGNED runs[MAX_THREADS];
+
+static struct {
+    const char *_Atomic start;
+    atomic_long bytes;
+} ALIGNED expected;
 
 static long now(void) {
     struct timespec time;
@@ -68,6 +86,24 @@ static void take_tasks(int thread) {
     }
 }
 
+void expect_to_read(const void *start, long bytes) {
+    expected.bytes = bytes;
+    expected.start = start;
+}
+
+// While the caller is back in Python, a helper fetches the start of its share of the next job.
+static void read_ahead(int thread, long next_phase) {
+    static _Thread_local struct {
+        const char *start;
+        long done;
+    } progress;
+    const char *start = expected.start;
+    const long share = expected.bytes / threads, end = least(share, READ_AHEAD_BYTES);
+    if (start != progress.start) progress.start = start, progress.done = 0;
+    for (; progress.done < end && phase.value < next_phase; progress.done += 64)
+        __builtin_prefetch(start + share * thread + progress.done, 0, 2);
+}
+
 static void *help(void *argument) {
     int thread = (intptr_t)argument;
     for (;;) {
@@ -76,6 +112,7 @@ static void *help(void *argument) {
             joined.value++;
             if (phase.value == seen && thread < current.threads) take_tasks(thread);
             if (!--joined.value) wake(&joined);
+            read_ahead(thread, seen + 2);
         }
         wait_while(&phase, seen);
     }
@@ -117,7 +154,10 @@ int set_threads(int wanted) {
 }
 
 float *scratch(Use use, long count) {
-    static _Thread_local struct { float *memory; long count; } held[2];
+    static _Thread_local struct {
+        float *memory;
+        long count;
+    } held[2];
     if (count > held[use].count) {
         free(held[use].memory);
         held[use].count = round_up(count, 16);

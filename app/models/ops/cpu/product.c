@@ -11,9 +11,9 @@ enum {
     STRIPS = HALF / LANES,  // a strip is one vector from each half of a panel
     STRIDE = 16,            // inputs are staged as [tile][input / STRIDE][row][input % STRIDE]
     TALLEST = REGISTERS == 32 ? 12 : 6,
-    TALLEST_QUANTIZED = 4,  // for more rows, it pays to unpack a panel once
+    TALLEST_QUANTIZED = 4,         // for more rows, it pays to unpack a panel once
     STAGED_PER_BLOCK = 96 * 1024,  // inputs that stay in the cache while the panels pass by
-    PREFETCH_BYTES = 2048,
+    PREFETCH_BYTES = 4096,
 };
 
 typedef struct {
@@ -21,8 +21,10 @@ typedef struct {
     const float *scales;   // [panel][run][output]
     const uint8_t *zeros;
     const float *table;
-    const float *bias;     // padded to whole panels
-    const int32_t *order;  // each column's input, or -1
+    const float *bias;       // padded to whole panels
+    const int32_t *order;    // each column's input, or -1
+    const void *next_codes;  // of the matrix that was built next, and so is probably used next
+    int64_t next_bytes;
     int32_t format, outputs, inputs;
     int32_t width;  // columns, with their padding
     int32_t run;    // columns that share a scale
@@ -37,11 +39,18 @@ typedef struct {
     long pace;
 } Panel;
 
-typedef struct { floats low, high; } Strip;
-typedef struct { Strip scales, offsets; } Scaling;
+typedef struct {
+    floats low, high;
+} Strip;
+typedef struct {
+    Strip scales, offsets;
+} Scaling;
 
 INLINE long bytes_per_input(Format format) {
-    return format == FLOAT32 ? 4 * PANEL : format <= BFLOAT16 ? 2 * PANEL : format <= FP8 ? PANEL : HALF;
+    return format == FLOAT32    ? 4 * PANEL
+           : format <= BFLOAT16 ? 2 * PANEL
+           : format <= FP8      ? PANEL
+                                : HALF;
 }
 
 static Panel panel_of(const Matrix *matrix, long index) {
@@ -68,7 +77,8 @@ INLINE floats from_fp8(const uint8_t *codes) {
 }
 
 // One input's weights. In bfloat16 and in 4 bits, outputs i and HALF + i share a word or a byte.
-INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float *table, Scaling by) {
+INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float *table,
+                    Scaling by) {
     int at = strip * LANES;
     floats low, high;
     if (format == FLOAT32) return (Strip){load(codes + 4 * at), load(codes + 4 * (at + HALF))};
@@ -93,32 +103,39 @@ INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float 
 }
 
 // A low tile takes several strips at once, so that it has enough sums under way.
-INLINE int strips_at_once(int height) {
-    return 2 * height <= TALLEST / STRIPS * 2 ? STRIPS : 1;
-}
+INLINE int strips_at_once(int height) { return height * STRIPS <= TALLEST ? STRIPS : 1; }
 
-INLINE void multiply_tile(Format format, int height, Panel *panel, const float *staged, float *out) {
+INLINE void multiply_tile(Format format, int height, Panel *panel, const float *staged,
+                          float *out) {
     const int strips = strips_at_once(height), quantized = format > BFLOAT16;
+    const int read_once = strips == STRIPS && height <= 4;
     const long width = panel->width, run = quantized ? panel->run : width, pace = panel->pace;
     const float *table = panel->table;
     const uint8_t *ahead = panel->ahead;
     for (int first = 0; first < STRIPS; first += strips) {
         Strip sums[TALLEST][STRIPS];
         Scaling scalings[STRIPS] = {0};
-        UNROLLED for (int row = 0; row < height; row++)
-            UNROLLED for (int s = 0; s < strips; s++) sums[row][s] = (Strip){0};
+        UNROLLED
+        for (int row = 0; row < height; row++) {
+            UNROLLED
+            for (int s = 0; s < strips; s++) sums[row][s] = (Strip){0};
+        }
         const uint8_t *codes = panel->codes;
         const float *x = staged;
         for (long index = 0; index * run < width; index++) {
-            UNROLLED for (int s = 0; s < strips * quantized; s++)
+            UNROLLED
+            for (int s = 0; s < strips * quantized; s++)
                 scalings[s] = scaling_of(format, panel, index, first + s);
             for (long left = run; left; left -= STRIDE, x += (height - 1) * STRIDE) {
-                _Pragma("GCC unroll 2") for (const float *end = x + STRIDE; x < end; x++) {
-                    __builtin_prefetch(ahead, 0, 2);
-                    if (format == FLOAT32) __builtin_prefetch(ahead + 64, 0, 2);
-                    UNROLLED for (int s = 0; s < strips; s++) {
+                PAIRED
+                for (const float *end = x + STRIDE; x < end; x++) {
+                    prefetch(ahead, read_once);
+                    if (format == FLOAT32) prefetch(ahead + 64, read_once);
+                    UNROLLED
+                    for (int s = 0; s < strips; s++) {
                         Strip weights = decode(format, codes, first + s, table, scalings[s]);
-                        UNROLLED for (int row = 0; row < height; row++) {
+                        UNROLLED
+                        for (int row = 0; row < height; row++) {
                             floats input = splat(x[row * STRIDE]);
                             Strip *sum = &sums[row][s];
                             sum->low = multiply_add(weights.low, input, sum->low);
@@ -129,11 +146,14 @@ INLINE void multiply_tile(Format format, int height, Panel *panel, const float *
                 }
             }
         }
-        UNROLLED for (int row = 0; row < height; row++)
-            UNROLLED for (int s = 0; s < strips; s++) {
+        UNROLLED
+        for (int row = 0; row < height; row++) {
+            UNROLLED
+            for (int s = 0; s < strips; s++) {
                 store(out + row * PANEL + (first + s) * LANES, sums[row][s].low);
                 store(out + row * PANEL + (first + s) * LANES + HALF, sums[row][s].high);
             }
+        }
     }
     panel->ahead = ahead;
 }
@@ -155,20 +175,29 @@ INLINE void unpack_panel(Format format, const Panel *panel, float *to) {
     const uint8_t *codes = panel->codes;
     for (long index = 0; index * panel->run < panel->width; index++) {
         Scaling scalings[STRIPS];
-        UNROLLED for (int s = 0; s < STRIPS; s++) scalings[s] = scaling_of(format, panel, index, s);
-        for (long left = panel->run; left; left--, codes += bytes_per_input(format), to += PANEL)
-            UNROLLED for (int s = 0; s < STRIPS; s++) {
+        UNROLLED
+        for (int s = 0; s < STRIPS; s++) scalings[s] = scaling_of(format, panel, index, s);
+        for (long left = panel->run; left; left--, codes += bytes_per_input(format), to += PANEL) {
+            UNROLLED
+            for (int s = 0; s < STRIPS; s++) {
                 Strip weights = decode(format, codes, s, panel->table, scalings[s]);
                 store(to + s * LANES, weights.low), store(to + s * LANES + HALF, weights.high);
             }
+        }
     }
 }
 
-#define TILES(format) \
+#define TILES(format)                                                                  \
     static void tiles_##format(int height, Panel *panel, const float *x, float *out) { \
-        multiply_any_tile(format, height, panel, x, out); \
+        multiply_any_tile(format, height, panel, x, out);                              \
     }
-TILES(FLOAT32) TILES(FLOAT16) TILES(BFLOAT16) TILES(INT8) TILES(FP8) TILES(INT4) TILES(TABLE4)
+TILES(FLOAT32)
+TILES(FLOAT16)
+TILES(BFLOAT16)
+TILES(INT8)
+TILES(FP8)
+TILES(INT4)
+TILES(TABLE4)
 
 static void (*const TILES_OF[])(int, Panel *, const float *, float *) = {
     tiles_FLOAT32, tiles_FLOAT16, tiles_BFLOAT16, tiles_INT8, tiles_FP8, tiles_INT4, tiles_TABLE4,
@@ -181,13 +210,14 @@ static void unpack(Format format, const Panel *panel, float *to) {
     else unpack_panel(TABLE4, panel, to);
 }
 
+// One block of rows.
 typedef struct {
     const Matrix *matrix;
     const void *x;
     void *y;
     float *staged;
     Format format;  // of x and y
-    long rows, height, rows_per_block, panels;
+    long rows, height;
 } Product;
 
 static void round_to_fp8(float *row, long count) {
@@ -216,32 +246,33 @@ static void stage_tile(const void *job, long tile) {
         float *to = p->staged + first * width + row * STRIDE;
         for (long at = 0; at < width; at += STRIDE, to += height * STRIDE) {
             if (!matrix->order) memcpy(to, values + at, STRIDE * sizeof(float));
-            else for (int i = 0; i < STRIDE; i++)
-                to[i] = matrix->order[at + i] < 0 ? 0 : values[matrix->order[at + i]];
+            else
+                for (int i = 0; i < STRIDE; i++)
+                    to[i] = matrix->order[at + i] < 0 ? 0 : values[matrix->order[at + i]];
         }
     }
 }
 
-static void multiply_panel(const void *job, long task) {
+static void multiply_panel(const void *job, long index) {
     const Product *p = job;
     const Matrix *matrix = p->matrix;
-    const long index = task % p->panels, start = task / p->panels * p->rows_per_block;
-    const long end = least(start + p->rows_per_block, p->rows), column = index * PANEL;
+    const long column = index * PANEL;
     Format format = matrix->format;
     Panel panel = panel_of(matrix, index);
 
     // One pass runs just behind its prefetches. Several share the fetching of the next panel.
-    long passes = divide_up(end - start, p->height) * STRIPS / strips_at_once(p->height);
+    long passes = divide_up(p->rows, p->height) * STRIPS / strips_at_once(p->height);
     panel.pace = divide_up(bytes_per_input(format), passes);
-    panel.ahead = panel.codes + (passes > 1 ? panel.width * bytes_per_input(format) : PREFETCH_BYTES);
+    panel.ahead =
+        panel.codes + (passes > 1 ? panel.width * bytes_per_input(format) : PREFETCH_BYTES);
     if (format > BFLOAT16 && p->height > TALLEST_QUANTIZED) {
         float *unpacked = scratch(FOR_TASK, panel.width * PANEL);
         unpack(format, &panel, unpacked);
         format = FLOAT32, panel.codes = (const uint8_t *)unpacked;
     }
-    for (long first = start; first < end; first += p->height) {
+    for (long first = 0; first < p->rows; first += p->height) {
         float sums[TALLEST * PANEL] ALIGNED;
-        long rows = least(p->height, end - first);
+        long rows = least(p->height, p->rows - first);
         TILES_OF[format](tile_height(rows), &panel, p->staged + first * panel.width, sums);
         for (long row = 0; row < rows; row++) {
             float *sum = sums + row * PANEL;
@@ -253,17 +284,22 @@ static void multiply_panel(const void *job, long task) {
     }
 }
 
-void multiply(const Matrix *matrix, const void *x, void *y, int rows, Format format) {
+void multiply(const Matrix *matrix, const char *x, char *y, int rows, Format format) {
     if (!rows) return;
-    const long width = matrix->width, panels = divide_up(matrix->outputs, PANEL);
+    const long width = matrix->width, size = value_size(format);
     const long height = tile_height(divide_up(rows, divide_up(rows, TALLEST)));
     const long tiles = divide_up(rows, height);
     const long blocks = divide_up(tiles, most(STAGED_PER_BLOCK / width / height, 8));
-    Product product = {matrix, x, y, scratch(FOR_JOB, tiles * height * width), format,
-                       rows, height, divide_up(tiles, blocks) * height, panels};
-    run_tasks(stage_tile, &product, tiles, rows * width);
-    run_tasks(multiply_panel, &product, divide_up(rows, product.rows_per_block) * panels,
-              rows * width * matrix->outputs);
+    const long block = divide_up(tiles, blocks) * height;
+    Product p = {matrix, .staged = scratch(FOR_JOB, block * width), format, .height = height};
+    for (long first = 0; first < rows; first += block) {
+        p.x = x + first * matrix->inputs * size, p.y = y + first * matrix->outputs * size;
+        p.rows = least(block, rows - first);
+        run_tasks(stage_tile, &p, divide_up(p.rows, height), p.rows * width);
+        expect_to_read(matrix->next_codes, matrix->next_bytes);
+        run_tasks(multiply_panel, &p, divide_up(matrix->outputs, PANEL),
+                  p.rows * width * matrix->outputs);
+    }
 }
 
 // Rows of an unquantized matrix. A row that it does not have is zeros.

@@ -35,12 +35,14 @@ static float value_of(int32_t rank) {
 // Of the tokens with at least this merit. Without weights, it counts them.
 static float mass_from(float threshold, const float *merits, const float *weights, long size) {
     floats sums[4] = {0};
-    for (long at = 0; at < size; at += 4 * LANES)
-        UNROLLED for (int part = 0; part < 4; part++) {
+    for (long at = 0; at < size; at += 4 * LANES) {
+        UNROLLED
+        for (int part = 0; part < 4; part++) {
             long i = at + part * LANES;
             floats weight = weights ? load(weights + i) : splat(1);
             sums[part] += choose(load(merits + i) >= threshold, weight, splat(0));
         }
+    }
     return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
@@ -93,7 +95,8 @@ static int race(const Draw *draw, const float *weights, long size) {
     int winner = NO_TOKEN;
     for (long i = 0; i < size; i += LANES) {
         words noise = scramble(scramble((words)counting_from(i) + first) ^ second);
-        ints hopeful = load(weights + i) > to_floats((ints)(noise >> 8)) * (float)(best * 0x.fffp-24);
+        ints hopeful =
+            load(weights + i) > to_floats((ints)(noise >> 8)) * (float)(best * 0x.fffp-24);
         if (!any_of(hopeful)) continue;
         for (int lane = 0; lane < LANES; lane++) {
             if (!hopeful[lane]) continue;
@@ -124,7 +127,8 @@ static int pick(const Draw *draw, float *scores, float *weights, long size) {
         store(scores + i, choose(below > -INFINITY, below / draw->temperature, below));
         store(weights + i, exponential(load(scores + i)));
     }
-    if (draw->top_k > 0) drop_below(threshold_for(draw->top_k, scores, NULL, size), scores, weights, size);
+    if (draw->top_k > 0)
+        drop_below(threshold_for(draw->top_k, scores, NULL, size), scores, weights, size);
     if (draw->top_p < 1) keep_nucleus(draw->top_p, scores, weights, size);
     if (draw->min_p > 0) drop_below(logf(draw->min_p), scores, weights, size);
     if (draw->typical_p < 1) keep_typical(draw->typical_p, scores, weights, size);

@@ -27,6 +27,7 @@ enum { LANES = 4, REGISTERS = 16 };
 // A function that is inlined with constant sizes, and unrolled, keeps its arrays in registers.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define PAIRED _Pragma("GCC unroll 2")
 #define ALIGNED __attribute__((aligned(64)))
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
@@ -54,6 +55,14 @@ INLINE floats load(const void *from) {
 
 INLINE void store(void *to, floats values) { memcpy(to, &values, sizeof values); }
 
+// On AMD, what is read once can pass through the caches without evicting Python from them.
+INLINE void prefetch(const void *address, int read_once) {
+#ifdef __SSE4A__
+    if (read_once) return __builtin_prefetch(address, 0, 0);
+#endif
+    __builtin_prefetch(address, 0, 2);
+}
+
 INLINE ints counting_from(int first) {
     static const int32_t steps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (ints)load(steps) + first;
@@ -70,8 +79,11 @@ INLINE floats smaller(floats a, floats b) { return choose(b < a, b, a); }
 INLINE floats magnitude(floats values) { return (floats)((words)values & 0x7fffffff); }
 
 INLINE float sum_of(floats values) {
-    UNROLLED for (int half = LANES / 2; half; half /= 2)
-        UNROLLED for (int lane = 0; lane < half; lane++) values[lane] += values[lane + half];
+    UNROLLED
+    for (int half = LANES / 2; half; half /= 2) {
+        UNROLLED
+        for (int lane = 0; lane < half; lane++) values[lane] += values[lane + half];
+    }
     return values[0];
 }
 
@@ -192,7 +204,7 @@ INLINE floats exponential(floats x) {
     rest = multiply_add(whole, splat(2.12194440e-4f), rest);
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     floats series = splat(1.f / 5040);
-    UNROLLED for (int term = 0; term < 7; term++)
-        series = multiply_add(series, rest, splat(taylor[term]));
+    UNROLLED
+    for (int term = 0; term < 7; term++) series = multiply_add(series, rest, splat(taylor[term]));
     return choose(x < -87, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
