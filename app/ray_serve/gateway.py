@@ -83,8 +83,9 @@ class _Relay(Response):
         except (RayError, RayServeException) as loss:
             log.error("A replica failed a request: %s", loss)
             error = EngineError("The replica that had this request was lost; send it again.")
-        finally:
+        except BaseException:
             self._call.cancel()
+            raise
         if self._started:
             await send({"type": "http.response.body", "body": last_events(self._asked, error)})
         else:

@@ -104,9 +104,10 @@ def serve_on(cluster, model, **variables):
     return cluster.head.run(*TAILRACE, *arguments, **variables)
 
 
-def test_a_cluster_that_is_not_there(cluster, tiny_folder):
+def test_a_cluster_that_is_not_there_or_refuses(cluster, tiny_folder):
     done = serve_on(cluster, tiny_folder, RAY_ADDRESS=f"{cluster.head.address}:9")
     assert_one_sentence(done, "Cannot join a Ray cluster")
+    assert_one_sentence(serve_on(cluster, tiny_folder, RAY_AUTH_TOKEN="wrong"), "RAY_AUTH_TOKEN")
 
 
 def test_a_folder_that_one_node_lacks(cluster, tiny_folder):

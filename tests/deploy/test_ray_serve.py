@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import httpx
@@ -16,7 +17,7 @@ from tests.support.server import read_events, wait_until
 SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
 KEY, SEATS = "key-of-the-door", 2
 BODY = {"prompt": "Hello", "seed": 1, "max_tokens": 12, "ignore_eos": True}
-ENDLESS = BODY | {"stream": True, "max_tokens": 900, "n": 1024}
+STREAM = BODY | {"stream": True}
 # The chance that one of two replicas gets none of these is about 1 in a million.
 BODIES = [BODY | {"prompt": f"Prompt {number}"} for number in range(24)]
 
@@ -45,6 +46,7 @@ def http(cluster, tiny_folder, collector):
     config = yaml.safe_load((Path(__file__).parents[2] / "deploy/ray-serve.yaml").read_text())
     (application,) = config["applications"]
     application["args"] |= {"model": str(tiny_folder), "device": "cpu", "max_num_seqs": SEATS}
+    application["args"] |= {"max_waiting_requests": 1}
     replica, _ = application["deployments"]
     replica["autoscaling_config"] |= {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 0}
     replica["autoscaling_config"] |= {"target_ongoing_requests": 1, "look_back_period_s": 2}
@@ -91,23 +93,44 @@ def in_progress(http):
     return sorted(count + waiting.get(replica, 0) for replica, count in running.items())
 
 
-def test_load_adds_a_replica_and_leaving_cancels(cluster, http, expected):
-    (worker,) = (worker for node in cluster.nodes for worker in node.workers)
-    worker.suspend()  # so that these requests stay, at no cost
+@contextlib.contextmanager
+def held_streams(cluster, http, count):
+    """Requests that stay open at no cost, because the workers that there are now stand still."""
+    workers = [worker for node in cluster.nodes for worker in node.workers]
+    for worker in workers:
+        worker.suspend()
     with contextlib.ExitStack() as clients:
-        for _ in range(SEATS):
-            clients.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS))
-        wait_until(lambda: in_progress(http) == [0, SEATS * ENDLESS["n"]])
+        for _ in range(count):
+            clients.enter_context(http.stream("POST", "/v1/completions", json=STREAM))
+        wait_until(lambda: sum(in_progress(http)) == count)
+        yield
+    wait_until(lambda: sum(in_progress(http)) < count)  # only a cancellation can have ended them
+    for worker in workers:
+        worker.resume()
+
+
+def test_load_adds_a_replica_and_leaving_cancels(cluster, http, expected):
+    assert sum(len(node.workers) for node in cluster.nodes) == 1
+    with held_streams(cluster, http, SEATS):
+        wait_until(lambda: in_progress(http) == [0, SEATS])
         assert [len(node.workers) for node in cluster.nodes] == [1, 1]
         # Whichever replica their prefixes belong to, the full one passes them on.
         assert [streamed_text(http, body) for body in BODIES[:8]] == expected[:8]
-    wait_until(lambda: in_progress(http) == [0, 0])
-    worker.resume()
 
 
 def test_both_replicas_stream_what_one_server_does(http, expected):
     assert [streamed_text(http, body) for body in BODIES] == expected
     wait_until(lambda: all(by_replica(http, "generation_tokens_total").values()))
+
+
+def test_a_full_queue_is_refused(cluster, http):
+    with ThreadPoolExecutor(2) as pool:
+        with held_streams(cluster, http, 2 * SEATS):
+            asked = [pool.submit(http.post, "/v1/completions", json=BODIES[0]) for _ in range(2)]
+            refusal = next(as_completed(asked)).result()
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+            assert refusal.json()["error"]["type"] == "rate_limit_error"
+        assert sorted(future.result().status_code for future in asked) == [200, 429]
 
 
 def test_a_shared_prefix_finds_its_cache(http):
@@ -140,11 +163,12 @@ def test_a_replica_replaces_its_own_worker(cluster, http, expected):
 
 
 def test_a_lost_replica_ends_its_stream_with_an_error(cluster, http):
-    with http.stream("POST", "/v1/completions", json=ENDLESS) as reply:
-        events = read_events(reply)
-        next(events)
-        for node in cluster.nodes:
-            node.workers[0].parent().kill()
-        *_, error, done = events
+    workers = [worker for node in cluster.nodes for worker in node.workers]
+    for worker in workers:
+        worker.suspend()
+    with http.stream("POST", "/v1/completions", json=STREAM) as reply:
+        for worker in workers:
+            worker.parent().kill()
+        error, done = read_events(reply)
     assert "replica that had this request was lost" in error["error"]["message"]
     assert done == "[DONE]"
