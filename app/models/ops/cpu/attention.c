@@ -10,8 +10,10 @@ enum {
     SEGMENT = 256,
     PAGES = SEGMENT / PAGE,
     MAX_PARTIALS = 16 << 20,
-    BAND = 6,                        // rows that are in registers together
-    WIDE = REGISTERS == 32 ? 4 : 2,  // and vectors for each
+    BAND = 6,                         // rows that are in registers together
+    WIDE = REGISTERS == 32 ? 4 : 2,   // and vectors for each
+    SCORES = SEGMENT + WIDE * LANES,  // room for a row's scores, with a last step's overshoot
+    DIMS = 16,  // of a score, summed from scratch: some models' scores are huge
 };
 static const float LOWEST = -1e30f;
 
@@ -92,21 +94,27 @@ INLINE void score(int rows, const Job *job, const Segment *segment, long low, lo
                   const float *queries, float *scores) {
     // Few rows mean a decode, which waits for memory: fetch each page's values beside its keys.
     const long ahead = rows < BAND ? job->plan->kv_heads * PAGE * job->plan->dim : 0;
+    const long dim = job->plan->dim;
     for (long key = low; key < high; key += WIDE * LANES) {
-        floats sums[BAND][WIDE];
-        const float *columns[WIDE];
-        long keys[WIDE];
-        clear(rows, sums);
-        UNROLLED
-        for (int v = 0; v < WIDE; v++) {
-            keys[v] = key + v * LANES < high ? key + v * LANES : key;
-            columns[v] = segment->keys[keys[v] / PAGE] + keys[v] % PAGE;
-        }
-        accumulate(rows, sums, queries, job->stride, columns, PAGE, job->plan->dim, ahead);
-        UNROLLED
-        for (int row = 0; row < rows; row++) {
+        for (long at = 0; at < dim; at += DIMS) {
+            floats sums[BAND][WIDE];
+            const float *columns[WIDE];
+            clear(rows, sums);
             UNROLLED
-            for (int v = 0; v < WIDE; v++) store(scores + row * SEGMENT + keys[v], sums[row][v]);
+            for (int v = 0; v < WIDE; v++) {
+                long first = key + v * LANES < high ? key + v * LANES : key;
+                columns[v] = segment->keys[first / PAGE] + at * PAGE + first % PAGE;
+            }
+            accumulate(rows, sums, queries + at, job->stride, columns, PAGE, least(DIMS, dim - at),
+                       ahead);
+            UNROLLED
+            for (int row = 0; row < rows; row++) {
+                UNROLLED
+                for (int v = 0; v < WIDE; v++) {
+                    float *total = scores + row * SCORES + key + v * LANES;
+                    store(total, at ? load(total) + sums[row][v] : sums[row][v]);
+                }
+            }
         }
     }
 }
@@ -124,8 +132,7 @@ INLINE void mix(int rows, const Job *job, const Segment *segment, long low, long
             const float *columns[WIDE];
             UNROLLED
             for (int v = 0; v < WIDE; v++) columns[v] = segment->values[key / PAGE] + places[v];
-            accumulate(rows, sums, weights + key, SEGMENT, columns, dim, least(PAGE, high - key),
-                       0);
+            accumulate(rows, sums, weights + key, SCORES, columns, dim, least(PAGE, high - key), 0);
         }
         UNROLLED
         for (int row = 0; row < rows; row++) {
@@ -174,12 +181,12 @@ static void weigh(const Job *job, const Row *row, long start, long low, long hig
 
 INLINE void attend_band(int count, const Job *job, const Segment *segment, const Row *rows,
                         const float *queries, float *partials) {
-    float scores[BAND * SEGMENT] ALIGNED;
+    float scores[BAND * SCORES] ALIGNED;
     long low = most(rows[0].first_key - segment->start, 0) / PAGE * PAGE;
     long high = least(rows[count - 1].last_key + 1 - segment->start, SEGMENT);
     score(count, job, segment, low, high, queries, scores);
     for (int row = 0; row < count; row++)
-        weigh(job, rows + row, segment->start, low, high, scores + row * SEGMENT,
+        weigh(job, rows + row, segment->start, low, high, scores + row * SCORES,
               partials + row * job->stride);
     mix(count, job, segment, low, high, scores, partials);
 }

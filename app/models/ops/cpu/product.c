@@ -1,7 +1,7 @@
 // Products with packed weights.
 //
-// A panel holds 32 outputs' weights, input by input, so each lane of a vector sums one output from
-// the first input to the last. No tile shape or thread count can change that order.
+// A panel holds 32 outputs' weights, input by input, so each lane of a vector sums one output's
+// terms in order, a segment at a time. No tile shape or thread count can change that order.
 
 #include "kernels.h"
 
@@ -10,6 +10,7 @@ enum {
     HALF = PANEL / 2,
     STRIPS = HALF / LANES,  // a strip is one vector from each half of a panel
     STRIDE = 16,            // inputs are staged as [tile][input / STRIDE][row][input % STRIDE]
+    SEGMENT = 128,          // inputs summed from scratch, which rounds less; no run is longer
     TALLEST = REGISTERS == 32 ? 12 : 6,
     TALLEST_QUANTIZED = 4,         // for more rows, it pays to unpack a panel once
     STAGED_PER_BLOCK = 96 * 1024,  // inputs that stay in the cache while the panels pass by
@@ -105,57 +106,63 @@ INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float 
 // A low tile takes several strips at once, so that it has enough sums under way.
 INLINE int strips_at_once(int height) { return height * STRIPS <= TALLEST ? STRIPS : 1; }
 
-INLINE void multiply_tile(Format format, int height, Panel *panel, const float *staged,
-                          float *out) {
+// Adds one segment of inputs to `out`, for the strips from `first` on.
+INLINE void multiply_segment(Format format, int height, Panel *panel, const float *staged,
+                             long start, int first, float *out) {
     const int strips = strips_at_once(height), quantized = format > BFLOAT16;
     const int read_once = strips == STRIPS && height <= 4;
-    const long width = panel->width, run = quantized ? panel->run : width, pace = panel->pace;
-    const float *table = panel->table;
-    const uint8_t *ahead = panel->ahead;
-    for (int first = 0; first < STRIPS; first += strips) {
-        Strip sums[TALLEST][STRIPS];
-        Scaling scalings[STRIPS] = {0};
+    const long end = least(start + SEGMENT, panel->width), pace = panel->pace;
+    const long run = quantized ? panel->run : end - start;
+    const uint8_t *codes = panel->codes + start * bytes_per_input(format), *ahead = panel->ahead;
+    const float *x = staged + start * height, *table = panel->table;
+    Strip sums[TALLEST][STRIPS];
+    Scaling scalings[STRIPS] = {0};
+    UNROLLED
+    for (int row = 0; row < height; row++) {
         UNROLLED
-        for (int row = 0; row < height; row++) {
-            UNROLLED
-            for (int s = 0; s < strips; s++) sums[row][s] = (Strip){0};
-        }
-        const uint8_t *codes = panel->codes;
-        const float *x = staged;
-        for (long index = 0; index * run < width; index++) {
-            UNROLLED
-            for (int s = 0; s < strips * quantized; s++)
-                scalings[s] = scaling_of(format, panel, index, first + s);
-            for (long left = run; left; left -= STRIDE, x += (height - 1) * STRIDE) {
-                PAIRED
-                for (const float *end = x + STRIDE; x < end; x++) {
-                    prefetch(ahead, read_once);
-                    if (format == FLOAT32) prefetch(ahead + 64, read_once);
+        for (int s = 0; s < strips; s++) sums[row][s] = (Strip){0};
+    }
+    for (long at = start; at < end; at += run) {
+        UNROLLED
+        for (int s = 0; s < strips * quantized; s++)
+            scalings[s] = scaling_of(format, panel, at / run, first + s);
+        for (long left = run; left; left -= STRIDE, x += (height - 1) * STRIDE) {
+            PAIRED
+            for (const float *last = x + STRIDE; x < last; x++) {
+                prefetch(ahead, read_once);
+                if (format == FLOAT32) prefetch(ahead + 64, read_once);
+                UNROLLED
+                for (int s = 0; s < strips; s++) {
+                    Strip weights = decode(format, codes, first + s, table, scalings[s]);
                     UNROLLED
-                    for (int s = 0; s < strips; s++) {
-                        Strip weights = decode(format, codes, first + s, table, scalings[s]);
-                        UNROLLED
-                        for (int row = 0; row < height; row++) {
-                            floats input = splat(x[row * STRIDE]);
-                            Strip *sum = &sums[row][s];
-                            sum->low = multiply_add(weights.low, input, sum->low);
-                            sum->high = multiply_add(weights.high, input, sum->high);
-                        }
+                    for (int row = 0; row < height; row++) {
+                        floats input = splat(x[row * STRIDE]);
+                        Strip *sum = &sums[row][s];
+                        sum->low = multiply_add(weights.low, input, sum->low);
+                        sum->high = multiply_add(weights.high, input, sum->high);
                     }
-                    codes += bytes_per_input(format), ahead += pace;
                 }
-            }
-        }
-        UNROLLED
-        for (int row = 0; row < height; row++) {
-            UNROLLED
-            for (int s = 0; s < strips; s++) {
-                store(out + row * PANEL + (first + s) * LANES, sums[row][s].low);
-                store(out + row * PANEL + (first + s) * LANES + HALF, sums[row][s].high);
+                codes += bytes_per_input(format), ahead += pace;
             }
         }
     }
+    UNROLLED
+    for (int row = 0; row < height; row++) {
+        UNROLLED
+        for (int s = 0; s < strips; s++) {
+            float *total = out + row * PANEL + (first + s) * LANES;
+            store(total, load(total) + sums[row][s].low);
+            store(total + HALF, load(total + HALF) + sums[row][s].high);
+        }
+    }
     panel->ahead = ahead;
+}
+
+INLINE void multiply_tile(Format format, int height, Panel *panel, const float *x, float *out) {
+    for (long at = 0; at < height * PANEL; at += LANES) store(out + at, splat(0));
+    for (long start = 0; start < panel->width; start += SEGMENT)
+        for (int first = 0; first < STRIPS; first += strips_at_once(height))
+            multiply_segment(format, height, panel, x, start, first, out);
 }
 
 // The lowest tile that is compiled and holds this many rows.
