@@ -133,6 +133,7 @@ class Ready(msgspec.Struct, tag=True):
     weight_bytes: int
     cache_bytes: int
     reuses_prefixes: bool
+    row_tile: int = 1  # a large step costs least if its tokens are a multiple of this
     decoder_start: int | None = None  # an encoder-decoder's first token; None for other models
     drafter: Drafter | None = None
 

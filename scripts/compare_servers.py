@@ -1,12 +1,18 @@
 #!/usr/bin/env python3
-"""Start Tailrace and vLLM in turn on one checkpoint, and run the same workloads against each."""
+"""Start Tailrace and vLLM in turn on one checkpoint, and run the same workloads against each.
+
+A server's first start has empty compile caches. It is restarted for `batch`, on which vLLM gets
+four API servers. Prints a line of JSON for each start and each run.
+"""
 
 import argparse
 import asyncio
 import dataclasses
 import json
+import os
 import shlex
 import sys
+import tempfile
 
 from serving import TAILRACE, running
 
@@ -15,8 +21,19 @@ from tailrace.bench.workloads import GPU_WORKLOADS, WORKLOADS
 
 COMMANDS = {
     "tailrace": TAILRACE,
-    "vllm": [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"],
+    "vllm": [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"],
 }
+BATCH_FLAGS = {"tailrace": [], "vllm": ["--api-server-count", "4"]}
+CACHES = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"
+
+
+def run(name: str, start: str, arguments: list[str], workloads: list[str]) -> None:
+    with running([*COMMANDS[name], *arguments]) as server:
+        ready = {"server": name, "start": start, "ready_s": round(server.ready_seconds, 1)}
+        print(json.dumps(ready), flush=True)
+        for workload in workloads:
+            (result,) = asyncio.run(measure(server.url, [workload], None, None))
+            print(json.dumps({"server": name} | dataclasses.asdict(result)), flush=True)
 
 
 def main() -> None:
@@ -24,13 +41,16 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--servers", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=GPU_WORKLOADS)
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each workload")
     parser.add_argument("--flags", default="", help="more flags for the servers")
     args = parser.parse_args()
+    arguments, workloads = [args.model, *shlex.split(args.flags)], args.workloads * args.repeats
     for name in args.servers:
-        with running([*COMMANDS[name], args.model, *shlex.split(args.flags)]) as server:
-            print(json.dumps({"server": name, "ready_s": round(server.ready_seconds, 1)}))
-            for result in asyncio.run(measure(server.url, args.workloads, None, None)):
-                print(json.dumps({"server": name} | dataclasses.asdict(result)), flush=True)
+        with tempfile.TemporaryDirectory() as caches:
+            os.environ |= {variable: f"{caches}/{variable}" for variable in CACHES}
+            run(name, "first", arguments, [each for each in workloads if each != "batch"])
+            if "batch" in workloads:
+                run(name, "restart", arguments + BATCH_FLAGS[name], ["batch"] * args.repeats)
 
 
 if __name__ == "__main__":

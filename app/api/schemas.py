@@ -36,7 +36,7 @@ StopStrings = Annotated[
 class GenerationRequest(Schema):
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -67,7 +67,7 @@ class GenerationRequest(Schema):
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     return_token_ids: bool = False
 
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
     structured_outputs: StructuredOutputs | None = None
 
     unsupported: ClassVar[tuple[str, ...]] = (
@@ -102,8 +102,7 @@ class GenerationRequest(Schema):
         """Fields named alike carry over, unless the route says otherwise."""
         if self.stream and (self.best_of or self.n) > self.n:
             raise RequestError("best_of cannot be streamed: the best is known last.", "best_of")
-        shared = {field.name for field in dataclasses.fields(Options)} & _FIELDS
-        values = {name: getattr(self, name) for name in shared}
+        values = {name: getattr(self, name) for name in _SHARED_FIELDS}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
         return Options(**values | route_options)
@@ -119,4 +118,6 @@ class GenerationRequest(Schema):
         return self.truncate_prompt_tokens
 
 
-_FIELDS = frozenset(GenerationRequest.model_fields)
+_SHARED_FIELDS = GenerationRequest.model_fields.keys() & {
+    f.name for f in dataclasses.fields(Options)
+}

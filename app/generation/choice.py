@@ -13,6 +13,8 @@ from .guide import Guide
 from .options import Options
 from .prompts import Prompt
 
+_REMINDER = 64  # unread tokens between reports, which let the request bound its backlog
+
 
 @dataclass(slots=True)
 class Delta:
@@ -43,17 +45,20 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the stop string or token that ended it
         self.error: TailraceError | None = None
-        self.produced = 0
+        self.produced = self.reported = 0
         self.total_logprob = 0.0
         self._options, self._detokenizer, self._notify = options, detokenizer, notify
         self._guide = guide
         self._stops = None
         if options.stop:
             self._stops = StopScanner(options.stop, options.include_stop_str_in_output)
+        self._undecoded = 0  # tokens at the end of `_unsent` that its text lacks
+        self._is_plain = not (self._stops or guide)
         self._decoded = 0  # characters so far, held back or not
         self._unsent = Delta("", [], [], [], True, None)
 
     def take(self) -> Delta:
+        self._catch_up()
         delta, self._unsent = self._unsent, Delta("", [], [], [], False, None)
         delta.finish_reason = self.finish_reason
         return delta
@@ -63,6 +68,14 @@ class Choice:
         return self.total_logprob / max(self.produced, 1)
 
     def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
+        waiting = self._unsent.token_ids
+        if self._is_plain and len(waiting) % _REMINDER and not (finish or logprobs):
+            # The reader knows that there is news, and will have all of it decoded at once.
+            waiting.append(token)
+            self.produced += 1
+            self._undecoded += 1
+            return False
+        self._catch_up()
         self.finish_reason = finish
         if self.seq.max_tokens:
             self._add(token, logprobs)
@@ -80,6 +93,11 @@ class Choice:
     def allowed_after(self, drafts: list[int]) -> list[bytes]:
         assert self._guide
         return self._guide.masks_after(drafts, self.produced)
+
+    def _catch_up(self) -> None:
+        if self._undecoded:
+            tokens, self._undecoded = self._unsent.token_ids[-self._undecoded :], 0
+            self._unsent.text += self._detokenizer.add_all(tokens)
 
     def _add(self, token: int, logprobs: Logprobs | None) -> None:
         unsent, finish = self._unsent, self.finish_reason

@@ -3,7 +3,7 @@
 import asyncio
 from itertools import islice
 
-_PER_TURN = 16
+_PER_TURN = 8
 
 
 class Wakeups:

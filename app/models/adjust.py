@@ -9,13 +9,7 @@ from torch import Tensor
 
 from ..protocol import Sampling
 from .ops.base import Ints, Ops
-from .rows import Rows
-
-
-def has_penalties(sampling: Sampling) -> bool:
-    return bool(
-        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-    )
+from .rows import Rows, has_penalties
 
 
 def adjust(

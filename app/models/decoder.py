@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,12 +23,12 @@ class Mlp:
     ) -> None:
         group = weights.group
         features = feature_share(down.inputs, group.size, group.rank)
-        self.up = column_parallel(weights, [(projection, features) for projection in ups])
+        up = column_parallel(weights, [(projection, features) for projection in ups])
+        self.up = weights.ops.activated(up, activation, gated=len(ups) == 2)
         self.down = row_parallel(weights, group, down, features)
-        self.ops, self.activation, self.gated = weights.ops, activation, len(ups) == 2
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.ops.activate(self.up(x), self.activation, self.gated))
+        return self.down(self.up(x))
 
 
 @dataclass(frozen=True)
@@ -72,21 +73,27 @@ class Layer:
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         """The layer's input is x + residual, and so is its output; the next norm adds them."""
         x, residual = self.ops.norm(x, residual, self.attention_norm)
-        attended = self.attend(x, batch)
-        if self.parallel:
-            if self.mlp_norm:
-                x, _ = self.ops.norm(residual, None, self.mlp_norm)
-            return self.group.sum(attended + self.mlp(x)), residual
-        assert self.mlp_norm
-        x, residual = self.ops.norm(self.group.sum(attended), residual, self.mlp_norm)
-        return self.group.sum(self.mlp(x)), residual
+        return self.finish(self.attend(x, batch), residual, x)
 
     def attend(self, x: Tensor, batch: Batch) -> Tensor:
         cache = batch.cache[self.index]
         queries = self.ops.rotate_and_cache(
             self.qkv(x), cache, batch.positions, batch.slots, self.rope, self.qk_norms
         )
-        return self.out(batch.attention(queries, cache, batch.positions, self.scoring))
+        return batch.attention(queries, cache, batch.positions, self.scoring)
+
+    def finish(
+        self, attended: Tensor, residual: Tensor, normed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The part in which tokens no longer see each other. `normed` is what attention read."""
+        x = self.out(attended)
+        if self.parallel:
+            if self.mlp_norm or normed is None:
+                normed, _ = self.ops.norm(residual, None, self.mlp_norm or self.attention_norm)
+            return self.group.sum(x + self.mlp(normed)), residual
+        assert self.mlp_norm
+        x, residual = self.ops.norm(self.group.sum(x), residual, self.mlp_norm)
+        return self.group.sum(self.mlp(x)), residual
 
 
 class Decoder:
@@ -95,7 +102,7 @@ class Decoder:
         share = head_share(spec.heads, spec.kv_heads, group.size, group.rank)
         self.ops = weights.ops
         self.heads = Heads(len(share.query), len(share.kv), spec.head_dim)
-        self.width, self.cached_layers = spec.width, spec.layers
+        self.cached_layers = spec.layers
 
         self.vocabulary = weights.vocabulary(
             names.embedding, names.head, spec.vocab_size, spec.width, spec.tied_head
@@ -121,10 +128,19 @@ class Decoder:
         return self.ops.norm(x, None, self.embedding_norm)[0] if self.embedding_norm else x
 
     def __call__(self, batch: Batch) -> Tensor:
+        """Stops after the last attention: the rest matters only to tokens that need logits."""
         x, residual = self.embed(batch.token_ids, batch.positions), None
-        for layer in self.layers:
+        *layers, last = self.layers
+        for layer in layers:
             x, residual = layer(x, residual, batch)
-        return self.ops.norm(x, residual, self.final_norm)[0]
+        x, residual = self.ops.norm(x, residual, last.attention_norm)
+        return torch.cat([last.attend(x, batch), residual], 1)
+
+    def predict(self, states: Tensor) -> Tensor:
+        """Logits for any rows of a pass's result, which it may overwrite."""
+        attended, residual = states.tensor_split([self.heads.query * self.heads.dim], 1)
+        x, residual = self.layers[-1].finish(attended.contiguous(), residual.contiguous())
+        return self.logits(self.ops.norm(x, residual, self.final_norm)[0])
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.logits(hidden)

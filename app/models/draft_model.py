@@ -31,7 +31,7 @@ class DraftModel:
         self.allocate_cache(1)
         self._attention = ops.attention(heads, limits)
         sizes = Buckets(limits.tokens, ops.pads_rows)
-        self._decode = Pass(self._run, ops, sizes, table.tokens, limits.tokens)
+        self._decode = Pass(self._run, ops, sizes, table.tokens)
         self._computed = [0] * limits.sequences  # each row's tokens in this model's cache
         self._reused = [0] * limits.sequences  # each row's blocks that came from a cached prefix
 
@@ -40,7 +40,7 @@ class DraftModel:
         self._complete = np.zeros(num_blocks, bool)  # the blocks that this model has filled
 
     def capture_graphs(self, report: Callable[[Progress], None]) -> None:
-        self._decode.capture(self._model.width, report, "Capturing the draft model's graphs")
+        self._sampler.capture(self._decode.capture(report, "Capturing the draft model's graphs"))
 
     def update(self, plan: StepPlan) -> None:
         """Forget the rows and blocks that have changed hands."""

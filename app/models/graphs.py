@@ -1,7 +1,7 @@
-"""Runs a forward pass from CUDA graphs: one for each of a fixed set of token counts."""
+"""Runs parts of a step from CUDA graphs: one for each of a fixed set of row counts."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -11,14 +11,15 @@ from ..protocol import Progress
 from .batch import Packing
 from .ops.base import Ops
 
+_STEPS = (2, 1), (4, 2), (8, 4), (16, 8), (128, 16), (384, 32), (2048, 128), (2**31, 256)
+
 
 def bucket_sizes(largest: int) -> list[int]:
-    """Close enough that padding up to the next one costs a few percent at most."""
+    """From 384 on they are whole tiles of a product, since part of a tile costs as much."""
     sizes, size = [], 1
     while size < largest:
         sizes.append(size)
-        octave = 1 << (size.bit_length() - 1)
-        size += size if size < 16 else max(16, octave // (8 if size < 1024 else 16))
+        size += next(step for below, step in _STEPS if size < below)
     return [*sizes, largest]
 
 
@@ -26,10 +27,42 @@ class Buckets:
     """The heights that products see. Fixed ones are what lets them be captured and checked."""
 
     def __init__(self, largest: int, padded: bool) -> None:
+        self.largest = largest
         self.sizes = bucket_sizes(largest) if padded else []
 
     def round_up(self, count: int) -> int:
         return self.sizes[bisect_left(self.sizes, count)] if self.sizes else count
+
+
+class Graphs:
+    """Recordings of one function, which all leave their results in the same tensors."""
+
+    def __init__(self) -> None:
+        self._recorded: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self.results: list[Tensor] = []
+
+    def replay(self, size: int) -> list[Tensor] | None:
+        if size not in self._recorded:
+            return None
+        graph, results = self._recorded[size]
+        graph.replay()
+        return results
+
+    def capture(self, function: Callable[[int], list[Tensor]], sizes: list[int]) -> Iterator[int]:
+        """Largest first, so that the smaller graphs fit in its memory. Yields each size."""
+        pool = torch.cuda.graph_pool_handle()
+        for size in reversed(sizes):
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            if self.results:
+                results = [
+                    r[:size].copy_(new) for r, new in zip(self.results, function(size), strict=True)
+                ]
+            else:
+                results = self.results = function(size)
+            graph.capture_end()
+            self._recorded[size] = graph, results
+            yield size
 
 
 class Pass:
@@ -41,44 +74,35 @@ class Pass:
         ops: Ops,
         buckets: Buckets,
         token_table: Tensor,
-        max_tokens: int,
     ) -> None:
         self._function, self._ops, self._buckets = function, ops, buckets
         self._token_table = token_table
-        self._inputs = torch.zeros(3 * _aligned(max_tokens), dtype=torch.int32, device=ops.device)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        room = 3 * aligned(buckets.largest)
+        self._inputs = torch.zeros(room, dtype=torch.int32, device=ops.device)
+        self._graphs = Graphs()
 
     def __call__(self, packing: Packing) -> Tensor:
         count, positions = len(packing.slots), packing.spans.positions
         size = self._buckets.round_up(count)
         cells = packing.rows * self._token_table.shape[1] + positions
-        inputs = np.zeros((3, _aligned(size)), np.int32)
+        inputs = np.zeros((3, aligned(size)), np.int32)
         inputs[:, :count] = cells, positions, packing.slots
         inputs[2, count:] = -1
         self._ops.upload(inputs.ravel(), self._inputs)
-        if size not in self._graphs:
-            return self._run(size)
-        graph, output = self._graphs[size]
-        graph.replay()
-        return output
+        return (self._graphs.replay(size) or self._run(size))[0]
 
-    def capture(self, width: int, report: Callable[[Progress], None], task: str) -> None:
-        """Largest first, so that the smaller graphs fit in the memory of the first."""
-        sizes, pool = self._buckets.sizes, torch.cuda.graph_pool_handle()
-        output = torch.empty(sizes[-1], width, dtype=self._ops.dtype, device=self._ops.device)
-        for size in reversed(sizes):
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            output[:size] = self._run(size)
-            graph.capture_end()
-            self._graphs[size] = graph, output[:size]
-            report(Progress(task, len(self._graphs), len(sizes)))
+    def capture(self, report: Callable[[Progress], None], task: str) -> Tensor:
+        """Returns the tensor that every result starts in from now on."""
+        sizes = self._buckets.sizes
+        for done, _ in enumerate(self._graphs.capture(self._run, sizes), 1):
+            report(Progress(task, done, len(sizes)))
+        return self._graphs.results[0]
 
-    def _run(self, size: int) -> Tensor:
-        cells, positions, slots = self._inputs[: 3 * _aligned(size)].view(3, -1)[:, :size]
-        return self._function(self._token_table.view(-1).index_select(0, cells), positions, slots)
+    def _run(self, size: int) -> list[Tensor]:
+        cells, positions, slots = self._inputs[: 3 * aligned(size)].view(3, -1)[:, :size]
+        return [self._function(self._token_table.view(-1).index_select(0, cells), positions, slots)]
 
 
-def _aligned(count: int) -> int:
+def aligned(count: int) -> int:
     """Triton compiles another kernel for a pointer that is no multiple of 16 bytes."""
     return -(-count // 4) * 4

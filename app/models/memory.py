@@ -71,6 +71,7 @@ class MemoryGauge:
             drafting, verifying = _measure(runner, worst_drafting_plan(limits, drafter))
             forward += drafting if drafter.is_model else 0  # whose graphs have their own memory
             sampling, draws = max(sampling, verifying), max(draws, drafter.rows)
+        sampling += sampling // 2  # the draws' graphs have their own memory too
         history = 32 * draws * limits.context  # penalties at full length
         torch.cuda.empty_cache()
 
@@ -78,6 +79,13 @@ class MemoryGauge:
         taken = self._free_at_start - free + CUDA_CONTEXT
         allowed = min(free, int(total * self._settings.gpu_memory_utilization) - taken)
         return allowed // self._sharers - forward - sampling - history - GRAPH_RESERVE
+
+
+def run_worst_steps(runner: Runner) -> None:
+    """Between them, they launch every kernel."""
+    _measure(runner, _worst_plan(runner.limits))
+    if runner.drafter:
+        _measure(runner, worst_drafting_plan(runner.limits, runner.drafter))
 
 
 def _measure(runner: Runner, plan: StepPlan) -> tuple[int, int]:
@@ -102,7 +110,7 @@ def worst_drafting_plan(limits: Limits, drafter: Drafter) -> StepPlan:
 
 
 def _worst_plan(limits: Limits) -> StepPlan:
-    """A full step in which every sequence uses every feature. It also compiles every kernel."""
+    """A full step in which every sequence uses every feature."""
     sampling = Sampling(
         temperature=1.0,
         top_p=0.5,

@@ -26,7 +26,7 @@ class DecoderRunner(Runner):
         tokenizer_size: int,
         verified_rows: int = 0,
     ) -> None:
-        super().__init__(ops, limits, model.logits, tokenizer_size)
+        super().__init__(ops, limits, model.predict, tokenizer_size)
         self._model, heads = model, model.heads
         self._layout = CacheLayout(
             model.cached_layers, heads.kv, ops.block_size, heads.dim, ops.dtype
@@ -34,20 +34,18 @@ class DecoderRunner(Runner):
         self.block_bytes = self._layout.block_bytes
         self._cache = self._layout.allocate(1, ops.device)
         self._step_sizes = Buckets(limits.tokens, ops.pads_rows)
-        ops.prepare(sorted({*self._step_sizes.sizes, *self.draw_sizes.sizes}))
+        self.row_counts = sorted({*self._step_sizes.sizes, *self.draw_sizes.sizes})
         # Attention takes its fast path for one decoding token a sequence, and drafts are more.
         self._attention_limits = replace(limits, sequences=max(limits.sequences, verified_rows))
         self._attention = ops.attention(heads, self._attention_limits)
         self._cross_attention: Attention | None = None
-        self._decode = Pass(
-            self._run_decoder, ops, self._step_sizes, self.table.tokens, limits.tokens
-        )
+        self._decode = Pass(self._run_decoder, ops, self._step_sizes, self.table.tokens)
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._cache = self._layout.allocate(num_blocks, self.ops.device)
 
     def capture_graphs(self, report: Callable[[Progress], None]) -> None:
-        self._decode.capture(self._model.width, report, "Capturing CUDA graphs")
+        self._sampler.capture(self._decode.capture(report, "Capturing CUDA graphs"))
 
     def forward(self, plan: StepPlan) -> Forward:
         self.table.update(plan)
@@ -84,11 +82,11 @@ class EncoderDecoderRunner(DecoderRunner):
                 Batch(token_ids, positions, slots, self._cache, self._source_attention)
             )
 
-        self._encode = Pass(run_encoder, ops, self._step_sizes, self._sources.tokens, limits.tokens)
+        self._encode = Pass(run_encoder, ops, self._step_sizes, self._sources.tokens)
 
     def capture_graphs(self, report: Callable[[Progress], None]) -> None:
         super().capture_graphs(report)
-        self._encode.capture(self._model.width, report, "Capturing the encoder's graphs")
+        self._encode.capture(report, "Capturing the encoder's graphs")
 
     def _before_decoding(self, plan: StepPlan, packing: Packing) -> None:
         if plan.admissions:

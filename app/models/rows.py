@@ -11,6 +11,7 @@ from .batch import Packing, pack
 from .ops.base import DRAW, Limits, Ops
 from .ops.tiles import unroll
 
+NO_LOGPROBS = -1
 Biases = NDArray[np.void]
 _BIAS = np.dtype([("token", np.int64), ("amount", np.float32)])
 
@@ -20,7 +21,9 @@ class TokenRows:
         self._ops = ops
         count = limits.sequences
         # On the device, so that a sampled token feeds the next step without a trip to the host.
-        self.tokens = torch.zeros(count, limits.context + 1, dtype=torch.int32, device=ops.device)
+        shape = count + 1, limits.context + 1
+        self.tokens = torch.zeros(shape, dtype=torch.int32, device=ops.device)
+        self.spare_cell = count * shape[1]  # for what is drawn but not wanted
         self.block_tables = np.zeros((count, -(-limits.context // ops.block_size)), np.int32)
 
     def set_blocks(self, row: int, first: int, blocks: list[int]) -> None:
@@ -49,6 +52,8 @@ class Rows(TokenRows):
         self._vocab_size = vocab_size
         self.draws = np.zeros(limits.sequences, DRAW)
         self.prompt_lens = np.zeros(limits.sequences, np.int32)
+        self.adjusted_until = np.zeros(limits.sequences, np.int32)  # a position
+        self.top_logprobs = np.full(limits.sequences, NO_LOGPROBS, np.int32)
         self.sampling = [Sampling()] * limits.sequences
         self.biases = [_biases(Sampling(), 0)] * limits.sequences
 
@@ -60,9 +65,19 @@ class Rows(TokenRows):
             key = np.array([s.noise_key], np.uint64).view(np.int32)
             self.draws[row] = *key, 0, s.top_k, s.temperature, s.top_p, s.min_p, s.typical_p
             self.prompt_lens[row], self.sampling[row] = admission.prompt_len, s
+            for_a_while = admission.prompt_len + s.min_tokens if s.min_tokens else 0
+            always = s.logit_bias or has_penalties(s)
+            self.adjusted_until[row] = self.tokens.shape[1] if always else for_a_while
+            self.top_logprobs[row] = NO_LOGPROBS if s.logprobs is None else s.logprobs
             self.biases[row] = _biases(s, self._vocab_size)
         if plan.admissions:
             self.set_tokens([a.row for a in plan.admissions], [a.tokens for a in plan.admissions])
+
+
+def has_penalties(sampling: Sampling) -> bool:
+    return bool(
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    )
 
 
 def _biases(sampling: Sampling, vocab_size: int) -> tuple[Biases, Biases]:

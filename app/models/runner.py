@@ -38,6 +38,7 @@ class Runner(ABC):
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
         self.table = Rows(ops, limits, tokenizer_size)
         self.draw_sizes = Buckets(max(limits.sequences, SCORING_ROWS), ops.pads_rows)
+        self.row_counts = self.draw_sizes.sizes  # the heights that its products see
         self._sampler = Sampler(head, ops, self.table, self.draw_sizes, tokenizer_size)
 
     @abstractmethod

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..protocol import MAX_TOP_LOGPROBS, Logprobs
-from .adjust import adjust, has_penalties
-from .graphs import Buckets
+from .adjust import adjust
+from .graphs import Buckets, Graphs, aligned
 from .ops.base import DRAW, Ints, Ops
-from .rows import Rows
+from .rows import NO_LOGPROBS, Rows
 
 SCORING_ROWS = 256  # prompt logprobs hold this many rows of logits at a time
+_DRAW_FIELDS = DRAW.itemsize // 4
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,25 @@ class Sampler:
         """Only ids below `limit` are real tokens; an embedding may have spare rows."""
         self._head, self._ops, self._table = head, ops, table
         self._buckets, self._limit = buckets, limit
+        room = (_DRAW_FIELDS + 2) * aligned(buckets.largest)
+        self._inputs = torch.zeros(room, dtype=torch.int32, device=ops.device)
+        self._graphs = Graphs()
+
+    def capture(self, hidden: Tensor) -> None:
+        """From now on, hidden states must lie at the start of this tensor."""
+        list(self._graphs.capture(partial(self._run, hidden), self._buckets.sizes))
 
     def sample(
         self, hidden: Tensor, sources: Ints, rows: Ints, lengths: Ints, masks: dict[int, bytes]
     ) -> tuple[Tensor, list[int], PendingLogprobs | None]:
         """Draw, and return the tokens, the indices of those that report logprobs, and theirs."""
         tokens, logits = self.draw(hidden, sources, rows, lengths, masks)
-        wanted = [self._table.sampling[row].logprobs for row in rows.tolist()]
-        reported = [index for index, top in enumerate(wanted) if top is not None]
+        wanted = self._table.top_logprobs[rows]
+        reported = (wanted != NO_LOGPROBS).nonzero()[0].tolist()
         logprobs = None
         if reported:
             picked = self._ops.upload(np.array(reported))
-            tops = [top for top in wanted if top is not None]
+            tops = wanted[reported].tolist()
             logprobs = self._logprobs(logits[picked], tokens[picked].clamp_(min=0), tops)
         return tokens.to("cpu", non_blocking=True), reported, logprobs
 
@@ -61,24 +71,22 @@ class Sampler:
         draws = table.draws[rows]
         draws["position"] = lengths
         cells = rows * table.tokens.shape[1] + lengths
-        logits, device_cells, device_draws = self._logits(hidden, sources, cells, draws)
-        tokens = ops.sample(logits[:, : self._limit], device_draws)
+        needs_adjusting = lengths < table.adjusted_until[rows]
+        if masks:
+            needs_adjusting[[at for at in masks if at < len(rows)]] = True
+        # Their first draws must not replace the drafts that penalties are about to count.
+        targets = np.where(needs_adjusting, table.spare_cell, cells)
+        tokens, logits = self._launch(hidden, sources, targets, draws)
 
-        adjusted = []
-        produced = (lengths - table.prompt_lens[rows]).tolist()
-        for index, row in enumerate(rows.tolist()):
-            s = table.sampling[row]
-            if index in masks or s.logit_bias or produced[index] < s.min_tokens or has_penalties(s):
-                adjusted.append(index)
-        if adjusted:
+        if adjusted := needs_adjusting.nonzero()[0].tolist():
             # Drawn again from float32 copies. The others never are, so neighbours change no bits.
             picked = ops.upload(np.array(adjusted))
+            device_draws, _, _ = self._split_inputs(self._buckets.round_up(len(rows)))
             scores = logits[picked, : self._limit].float()
             own_masks = {place: masks[at] for place, at in enumerate(adjusted) if at in masks}
             adjust(ops, table, scores, rows[adjusted], lengths[adjusted], own_masks)
             tokens[picked] = ops.sample(scores, device_draws[picked])
-
-        table.tokens.view(-1)[device_cells] = tokens.clamp(min=0)
+            self._store(tokens[picked], ops.upload(cells[adjusted]))
         return tokens, logits
 
     def score(
@@ -88,23 +96,39 @@ class Sampler:
         pieces, top = [], self._table.sampling[row].logprobs or 0
         for low in range(start, end, SCORING_ROWS):
             positions = np.arange(low, min(low + SCORING_ROWS, end), dtype=np.int32)
-            cells = row * self._table.tokens.shape[1] + positions
-            logits, device_cells, _ = self._logits(hidden, source - start + positions, cells)
-            tokens = self._table.tokens.view(-1)[device_cells]
-            pieces.append(self._logprobs(logits, tokens, [top] * len(cells)))
+            nowhere = np.full_like(positions, self._table.spare_cell)
+            greedy = np.zeros(len(positions), DRAW)
+            _, logits = self._launch(hidden, source - start + positions, nowhere, greedy)
+            tokens = self._table.tokens[row, low : low + len(positions)].clone()
+            pieces.append(self._logprobs(logits, tokens, [top] * len(positions)))
         return pieces
 
-    def _logits(
-        self, hidden: Tensor, sources: Ints, cells: Ints, draws: np.ndarray | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Run the head. The step's other small arrays share the upload, and come back too."""
+    def _launch(
+        self, hidden: Tensor, sources: Ints, cells: Ints, draws: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
         count, size = len(sources), self._buckets.round_up(len(sources))
-        settings = np.zeros(0, np.int32) if draws is None else draws.view(np.int32)
-        padding = np.zeros(size - count, np.int32)
-        staged = self._ops.upload(np.concatenate([settings, cells, sources, padding]))
-        device_draws, device_cells, device_sources = staged.split([len(settings), count, size])
-        logits = self._head(hidden.index_select(0, device_sources))[:count]
-        return logits, device_cells, device_draws.view(-1, DRAW.itemsize // 4)
+        inputs = np.zeros((_DRAW_FIELDS + 2, aligned(size)), np.int32)
+        inputs.ravel()[: _DRAW_FIELDS * count] = draws.view(np.int32)
+        inputs[-2:, :count] = cells, sources
+        inputs[-2, count:] = self._table.spare_cell
+        self._ops.upload(inputs.ravel(), self._inputs)
+        tokens, logits = self._graphs.replay(size) or self._run(hidden, size)
+        return (tokens, logits) if count == size else (tokens[:count], logits[:count])
+
+    def _run(self, hidden: Tensor, size: int) -> list[Tensor]:
+        draws, cells, sources = self._split_inputs(size)
+        logits = self._head(hidden.index_select(0, sources))
+        tokens = self._ops.sample(logits[:, : self._limit], draws)
+        self._store(tokens, cells)
+        return [tokens, logits]
+
+    def _split_inputs(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = self._inputs[: (_DRAW_FIELDS + 2) * aligned(size)].view(_DRAW_FIELDS + 2, -1)
+        return inputs[:-2].view(-1, _DRAW_FIELDS)[:size], inputs[-2, :size], inputs[-1, :size]
+
+    def _store(self, tokens: Tensor, cells: Tensor) -> None:
+        """Whatever was drawn, the next step's embedding must find a row for it."""
+        self._table.tokens.view(-1)[cells] = tokens.clamp(0, self._limit - 1)
 
     def _logprobs(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> PendingLogprobs:
         top = min(max(tops), MAX_TOP_LOGPROBS, self._limit)

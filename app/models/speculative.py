@@ -142,7 +142,7 @@ class DraftModelRunner(SpeculativeRunner):
         drafter: Drafter,
     ) -> None:
         super().__init__(model, ops, limits, tokenizer_size, drafter)
-        sampler = Sampler(draft.logits, ops, self.table, self.draw_sizes, tokenizer_size)
+        sampler = Sampler(draft.predict, ops, self.table, self.draw_sizes, tokenizer_size)
         self._draft = DraftModel(draft, ops, self._attention_limits, self.table, sampler)
         self.block_bytes += self._draft.layout.block_bytes
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +17,7 @@ from .decoder import Decoder
 from .device import choose_dtype, choose_limits, choose_ops, join_group, open_device
 from .draft_costs import describe_drafter
 from .families import FAMILIES
-from .memory import MemoryGauge
+from .memory import MemoryGauge, run_worst_steps
 from .model_config import ModelConfig
 from .native import DecoderRunner, EncoderDecoderRunner
 from .ops.base import Limits
@@ -55,6 +56,8 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
             from .fallback import load_fallback  # importing transformers takes seconds
 
             runner, weight_bytes = load_fallback(start, config, ops, scheme)
+        ops.compile(runner.row_counts, partial(run_worst_steps, runner))
+        ops.prepare(runner.row_counts)
         num_blocks = group.minimum(gauge.cache_blocks(runner))
     except torch.OutOfMemoryError:
         raise gauge.too_large("It ran out while loading") from None
@@ -77,6 +80,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         weight_bytes=weight_bytes,
         cache_bytes=num_blocks * runner.block_bytes,
         reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
+        row_tile=ops.row_tile,
         decoder_start=runner.decoder_start,
         drafter=runner.drafter,
     )

@@ -95,7 +95,7 @@ class T5:
             head_share(spec.heads, spec.heads, weights.group.size, weights.group.rank).query
         )
         self.ops, self.heads = weights.ops, Heads(heads, heads, spec.head_dim)
-        self.width, self.cached_layers = spec.width, spec.decoder_layers
+        self.cached_layers = spec.decoder_layers
         self.decoder_start = spec.decoder_start
         self._output_scale = spec.width**-0.5 if spec.scales_output else None
         aliases = "shared", "encoder.embed_tokens", "decoder.embed_tokens"
@@ -120,7 +120,7 @@ class T5:
     def __call__(self, batch: Batch) -> Tensor:
         return self._decoder(self._vocabulary.embed(batch.token_ids), batch, batch.cache)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def predict(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.logits(
             hidden * self._output_scale if self._output_scale else hidden
         )

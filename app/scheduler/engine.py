@@ -1,4 +1,4 @@
-"""The asyncio loop around the scheduler. It keeps two steps in flight, and outlives the workers."""
+"""The asyncio loop around the scheduler. It keeps steps in flight, and outlives the workers."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,7 @@ from .suspects import Suspects
 log = logging.getLogger(__name__)
 
 STEPS_IN_FLIGHT = 2
+_BRIEF_STEP = 0.004  # seconds; too short to hide the planning of the next, so one more flies
 _SHUTTING_DOWN = "The server is shutting down."
 _NO_TOKEN = (
     "No token could be sampled: the request bans every token, or the model's logits are not "
@@ -53,7 +54,9 @@ class _Client:
 class Engine:
     def __init__(self, workers: Supervisor, ready: Ready, settings: EngineSettings) -> None:
         cache = CacheManager(ready.num_blocks, ready.block_size, ready.reuses_prefixes)
-        self.scheduler = Scheduler(cache, settings.max_num_seqs, ready.token_budget, ready.drafter)
+        self.scheduler = Scheduler(
+            cache, settings.max_num_seqs, ready.token_budget, ready.drafter, ready.row_tile
+        )
         self.stats = Stats()
         self.recovering = False  # requests queue meanwhile
         self.failure: str | None = None  # why requests are refused, from now on
@@ -62,6 +65,7 @@ class Engine:
         self._in_flight: deque[Step] = deque()
         self._suspects = Suspects()
         self._launch_queued = False
+        self._depth, self._last_result, self._drafts = STEPS_IN_FLIGHT, 0.0, bool(ready.drafter)
 
     def submit(self, sequences: list[tuple[Sequence, Listener]]) -> None:
         """Queue all of a request's sequences, or none. An idle engine takes any request."""
@@ -109,6 +113,13 @@ class Engine:
     def _may_start_more(self) -> bool:
         return not (self.recovering or self.scheduler.out_of_room)
 
+    def _may_launch(self) -> bool:
+        """A step's masks must reach the workers before the next plan does."""
+        flying = len(self._in_flight)
+        if flying < STEPS_IN_FLIGHT:
+            return not (flying and self.scheduler.isolated)
+        return flying < self._depth and not self._in_flight[-1].plan.awaits_masks
+
     def _launch_soon(self) -> None:
         if not self._launch_queued:  # requests that arrive together share their first step
             self._launch_queued = True
@@ -120,8 +131,7 @@ class Engine:
             return
         if not self._in_flight:
             scheduler.isolate(self._suspects.next_to_isolate())
-        depth = 1 if scheduler.isolated else STEPS_IN_FLIGHT
-        while len(self._in_flight) < depth and (step := scheduler.schedule()):
+        while self._may_launch() and (step := scheduler.schedule()):
             self._workers.send(step.plan)
             self._in_flight.append(step)
             for seq in step.first_admitted:
@@ -138,6 +148,8 @@ class Engine:
         for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
             step.sequences[chunk].add_prompt_logprobs(plan.starts[chunk], entries)
         now = time.monotonic()
+        brief, self._last_result = now - self._last_result < _BRIEF_STEP, now
+        self._depth = STEPS_IN_FLIGHT + (brief and not self._drafts)
         for index, drafts in plan.drafts.items():
             self._settle(step.sequences[plan.sampled[index]], drafts, result.verdicts.get(index))
         for index, token in enumerate(result.tokens):

@@ -31,10 +31,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, max_seqs: int, token_budget: int, drafter: Drafter | None = None
+        self,
+        cache: CacheManager,
+        max_seqs: int,
+        token_budget: int,
+        drafter: Drafter | None = None,
+        row_tile: int = 1,
     ) -> None:
         self.cache = cache
-        self.token_budget = token_budget
+        self.token_budget, self.row_tile = token_budget, row_tile
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.free_rows = list(reversed(range(max_seqs)))
@@ -177,6 +182,8 @@ class Scheduler:
     def _add_chunk(self, step: Step, seq: Sequence, known: int, budget: int) -> int:
         plan, index, start = step.plan, len(step.sequences), seq.computed
         count = min(known - start, budget)
+        if count > 1 and plan.sampled and not self.waiting:
+            count = self._in_whole_tiles(count, self.token_budget - budget)
         step.sequences.append(seq)
         plan.rows.append(seq.row)
         plan.starts.append(start)
@@ -188,9 +195,15 @@ class Scheduler:
             plan.sampled.append(index)
             plan.awaits_masks |= seq.constrained
             seq.pending += 1
-        # Even this step's later chunks may read these blocks: a layer writes before it attends.
-        self.cache.publish(seq.table, seq.tokens, seq.computed)
+        if seq.computed // self.cache.block_size > seq.table.published:
+            # Even this step's later chunks may read these blocks: a layer writes before it attends.
+            self.cache.publish(seq.table, seq.tokens, seq.computed)
         return count
+
+    def _in_whole_tiles(self, count: int, planned: int) -> int:
+        """Leave a prompt's odd end to the next step, where it rides along with decoding cheaply."""
+        tiles, odd = divmod(planned + count, self.row_tile)
+        return count - odd if tiles >= 2 and odd < count else count
 
     def _send_back_newest(self) -> Sequence:
         newest = self.running[-1]

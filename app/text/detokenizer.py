@@ -23,6 +23,11 @@ class Detokenizer:
             return self._utf8.decode(self._pieces.at_start(token))
         return self._utf8.decode(self._pieces[token])
 
+    def add_all(self, tokens: list[int]) -> str:
+        if self._starts_text or not self._skipped.isdisjoint(tokens):
+            return "".join(map(self.add, tokens))
+        return self._utf8.decode(b"".join(map(self._pieces.__getitem__, tokens)))
+
     def flush(self) -> str:
         """A character that was cut short becomes U+FFFD."""
         return self._utf8.decode(b"", final=True)

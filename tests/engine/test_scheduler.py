@@ -126,7 +126,8 @@ def simulate(seed, speculate):
     budget = 24 if encoded else rng.randint(1, 20)
     drafter = speculate and Drafter(speculate == "model", 16, rng.randint(20, 40), 0.01, 0, 0, 0)
     cache = CacheManager(num_blocks, block_size, not encoded)
-    scheduler, counted = Scheduler(cache, max_seqs, budget, drafter), Counter()
+    row_tile, depth = 1 + seed % 3, 2 if drafter else 2 + seed % 2
+    scheduler, counted = Scheduler(cache, max_seqs, budget, drafter, row_tile), Counter()
     room = num_blocks // (1 + encoded) * block_size
     worker, in_flight, arrivals, cancelled = Worker(block_size, rng), deque(), [], set()
     while len(arrivals) < 40 or in_flight or scheduler.running or scheduler.waiting:
@@ -141,7 +142,7 @@ def simulate(seed, speculate):
             worker, in_flight = Worker(block_size, rng), deque()
             scheduler.start_over()
 
-        while len(in_flight) < 2 and (step := scheduler.schedule()):
+        while len(in_flight) < depth and (step := scheduler.schedule()):
             drafts = sum(drafts.count for drafts in step.plan.drafts.values())
             assert sum(step.plan.counts) + drafts <= (min(budget, 16) if drafts else budget)
             counted["unsettled"] += len(step.plan.unsettled)
@@ -150,7 +151,7 @@ def simulate(seed, speculate):
             in_flight.append((step, worker.run(step.plan, salts)))
         assert [*scheduler.running, *scheduler.waiting] == live, "somebody was overtaken"
         if live and not any(live[0] in step.sequences for step, _ in in_flight):
-            assert len(in_flight) == 2, "the oldest is starving"
+            assert len(in_flight) == depth, "the oldest is starving"
             assert live[0].computed == 0, "the oldest was passed over"
         audit(scheduler, max_seqs)
         if in_flight:
@@ -207,6 +208,14 @@ def test_a_prefill_shares_its_step_with_decodes():
     plans = [scheduler.schedule().plan for _ in range(3)]
     assert [plan.counts for plan in plans] == [[1, 9], [1, 9], [1, 2]]
     assert [plan.sampled for plan in plans] == [[0], [0], [0, 1]]
+
+
+def test_a_prompt_leaves_its_odd_end_to_the_next_step_only_beside_decodes():
+    scheduler = Scheduler(CacheManager(100, 4), max_seqs=4, token_budget=64, row_tile=8)
+    scheduler.add(Sequence([1] * 21, 5))
+    assert scheduler.schedule().plan.counts == [21]
+    scheduler.add(Sequence([4] * 20, 5))
+    assert [scheduler.schedule().plan.counts for _ in range(2)] == [[1, 15], [1, 5]]
 
 
 def test_the_least_recently_used_prefix_goes_first():

@@ -73,6 +73,35 @@ def test_products_are_right_and_ignore_the_batch(both, dtype, shape, biased):
         )
 
 
+@pytest.mark.parametrize(
+    ("shape", "activation", "gated", "biased"),
+    [
+        ((208, 72), "silu", True, False),
+        ((106, 50), "gelu_tanh", True, True),
+        ((72, 100), "gelu", False, True),
+        pytest.param((28672, 4096), "silu", True, False, marks=gpu),
+        pytest.param((5632, 1024), "gelu_tanh", True, False, marks=gpu),
+        pytest.param((18176, 4544), "gelu", False, False, marks=gpu),
+    ],
+    ids=str,
+)
+def test_fusing_an_activation_changes_no_bit(both, dtype, shape, activation, gated, biased):
+    tuned, _ = both
+    weight, x = (
+        randn(*shape, dtype=dtype) / 8,
+        randn(4096 if ON_GPU else 256, shape[1], dtype=dtype),
+    )
+    linear = tuned.linear(weight, randn(shape[0], dtype=dtype) if biased else None)
+    wanted, fused = (
+        tuned.activate(linear(x), activation, gated),
+        tuned.activated(linear, activation, gated),
+    )
+    results = [fused(x[:rows]) for rows in (1, 16, 48, 80, 256, 1000, 4096)]
+    for got in results:
+        tolerance = 0 if ON_GPU else 4e-3  # the interpreter's sums depend on the tile
+        torch.testing.assert_close(got, wanted[: len(got)], rtol=tolerance, atol=tolerance)
+
+
 @pytest.mark.parametrize(("width", "centered", "adds"), [(576, 0, 1), (4544, 1, 1), (50, 1, 0)])
 def test_norm(both, dtype, width, centered, adds):
     x, residual = randn(5, width, dtype=dtype) + 1, randn(5, width, dtype=dtype)

@@ -4,7 +4,7 @@ Every operation is repeatable: a row's result has the same bits whatever else is
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -25,6 +25,8 @@ DRAW = np.dtype(
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "typical_p")]
 )
 LOWEST_LOGPROB = -9999.0
+_INLINE_BYTES = 2**15  # the driver puts a copy this small in its command queue, and does not wait
+_STAGED_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class Ops(ABC):
     block_size: int
     pads_rows: bool  # products see only the heights given to `prepare`
     uses_graphs: bool
+    row_tile = 1  # products of many rows are cheapest at multiples of this
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -123,11 +126,22 @@ class Ops(ABC):
     def upload(self, array: NDArray[np.generic], out: Tensor | None = None) -> Tensor:
         """Copy to the device, or to the start of `out`, without waiting for the device."""
         tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":
+        if array.nbytes > _INLINE_BYTES and self.device.type == "cuda":
             tensor = tensor.pin_memory()
         if out is None:
             return tensor.to(self.device, non_blocking=True)
         return out[: len(tensor)].copy_(tensor, non_blocking=True)
+
+    def load(self, stored: Tensor, out: Tensor) -> None:
+        """Copy weights from a mapped file to the device."""
+        if self.device.type != "cuda":
+            out.copy_(stored)
+            return
+        # All cores fill a pinned piece while the last one travels. The driver would use one.
+        rows = max(1, _STAGED_BYTES * len(out) // max(out.nbytes, 1))
+        for piece, target in zip(stored.split(rows), out.split(rows), strict=True):
+            staged = torch.empty(piece.shape, dtype=out.dtype, pin_memory=True)
+            target.copy_(staged.copy_(piece), non_blocking=True)
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -136,6 +150,9 @@ class Ops(ABC):
     @abstractmethod
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
         """Build a product that keeps the matrix packed."""
+
+    def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:  # noqa: B027
+        """Compile the products for these heights, and whatever kernels `steps` would launch."""
 
     @abstractmethod
     def prepare(self, row_counts: Sequence[int]) -> None:
@@ -148,6 +165,10 @@ class Ops(ABC):
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, x is [gate | up], and the result is activation(gate) * up."""
+
+    def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
+        """A product and then `activate`, which a back end may run as one kernel."""
+        return lambda x: self.activate(linear(x), activation, gated)
 
     @abstractmethod
     def rotate_and_cache(

@@ -1,10 +1,9 @@
 """The tuned GPU back end: Triton kernels, and cuBLASLt where it gives the same bits.
 
-Kernels are compiled without fused multiply-add contraction wherever two code paths must agree,
-and none takes the token count as an argument, so each has one variant for all batch sizes.
+No kernel is specialized on the token count, so each has one variant for all batch sizes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,13 +16,15 @@ from .attention import PagedAttention
 from .attention_plan import PAGE
 from .chip import Chip
 from .fp8_linear import Fp8Product
-from .linear import Products
+from .launch import rehearsal
 from .packed_linear import PackedProduct
+from .products import Product, Products
 
 
 class CudaOps(Ops):
     block_size = PAGE
     pads_rows = uses_graphs = True
+    row_tile = 256
 
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)
@@ -41,17 +42,27 @@ class CudaOps(Ops):
             self._quantized.append(PackedProduct(matrix, bias, self.dtype, self.chip))
         return self._quantized[-1]
 
+    def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:
+        calls = {p.variant(rows): (p, rows) for p in self._quantized for rows in row_counts}
+        with rehearsal():
+            steps()
+            self._products.rehearse(row_counts)
+            for product, rows in calls.values():
+                product(torch.empty(rows, product.inputs, dtype=self.dtype, device=self.device))
+
     def prepare(self, row_counts: Sequence[int]) -> None:
         self._products.prepare(row_counts)
-        calls = {p.variant(rows): (p, rows) for p in self._quantized for rows in row_counts}
-        for product, rows in calls.values():  # a graph cannot record a kernel's first launch
-            product(torch.zeros(rows, product.inputs, dtype=self.dtype, device=self.device))
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return elementwise.norm(x, residual, norm)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return elementwise.activate(x, activation, gated)
+
+    def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
+        if isinstance(linear, Product):
+            return self._products.activated(linear, activation, gated)
+        return super().activated(linear, activation, gated)
 
     def rotate_and_cache(
         self,

@@ -11,8 +11,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..base import Attention, Heads, Limits, Ops, Scoring, Spans
 from . import attention_plan as layout
 from .chip import Chip
+from .launch import await_inputs, launch
 
-PAGE, SEGMENT, TILE = map(tl.constexpr, (layout.PAGE, layout.SEGMENT, layout.TILE))
+PAGE, SEGMENT = tl.constexpr(layout.PAGE), tl.constexpr(layout.SEGMENT)
 HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -82,7 +83,6 @@ def _add_page(
     DIM: tl.constexpr,
     BIAS: tl.constexpr,
     COPY_ENGINE: tl.constexpr,
-    MASKED: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
     q, _, positions, last_keys = rows
@@ -93,8 +93,7 @@ def _add_page(
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
     if BIAS is not None:
         scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
-    if MASKED:
-        scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
+    scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
     if window is not None:
         scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
     top = tl.maximum(peak, tl.max(scores, 1) * factor)
@@ -110,7 +109,7 @@ def _attention_kernel(
     cache: "Any",
     token_positions: tl.tensor,
     plan: tl.tensor,
-    ticket: tl.tensor,
+    tickets: tl.tensor,
     result: tl.tensor,
     part_totals: tl.tensor,
     part_stats: tl.tensor,
@@ -125,24 +124,23 @@ def _attention_kernel(
     CAUSAL: tl.constexpr,
     BIAS: tl.constexpr,
     COPY_ENGINE: tl.constexpr,
+    NARROW: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """A fixed number of programs take jobs in turn, so one CUDA graph serves every plan."""
-    turn, turns, jobs = tl.program_id(0), tl.load(plan) * KV_HEADS, plan + tl.load(plan + 1)
+    turn, turns = tl.program_id(0), tl.load(plan + 2 * NARROW) * KV_HEADS
+    jobs = plan + tl.load(plan + 2 * NARROW + 1)
     dims = tl.arange(0, DIMS)[None, :]
     while turn < turns:
         job, kv_head = jobs + turn // KV_HEADS * JOB_FIELDS, turn % KV_HEADS
         first, count, table = tl.load(job), tl.load(job + 1), plan + tl.load(job + 2)
-        low, high, clear, split = (
-            tl.load(job + 3),
-            tl.load(job + 4),
-            tl.load(job + 5),
-            tl.load(job + 6),
-        )
+        low, high, split = tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
         live, flat = tl.arange(0, TILE) < count, first + tl.arange(0, TILE)
         tokens, heads = flat // GROUP, kv_head * GROUP + flat % GROUP
         positions = tl.load(token_positions + tokens, live, 0)
         last_keys = positions if CAUSAL else tl.full((TILE,), -1, tl.int32) + high
         cells = (tokens * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
+        await_inputs()
         q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
 
         start = low
@@ -152,21 +150,17 @@ def _attention_kernel(
         rows, pages = (q, heads, positions, last_keys), (cache, table, kv_head)
         scoring = (scale, window, bias, reach)
         state = _empty(TILE, DIMS)
-        for segment in range(start // SEGMENT * SEGMENT, high, SEGMENT):
-            begin, end = tl.maximum(segment, start), tl.minimum(segment + SEGMENT, high)
-            diagonal = tl.maximum(begin, tl.minimum(clear // PAGE * PAGE, end))
-            if BIAS == "table":  # its gather lets the compiler order each loop's sums differently
-                diagonal = begin
-            part = _empty(TILE, DIMS)
-            for at in tl.range(begin, diagonal, PAGE):
-                part = _add_page(
-                    part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE, False
-                )
-            for at in tl.range(diagonal, end, PAGE, num_stages=1):
-                part = _add_page(
-                    part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE, True
-                )
-            state = _merge(state, part)
+        if NARROW:
+            for at in range(start, high, PAGE):
+                state = _add_page(state, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE)
+        else:
+            for segment in range(start // SEGMENT * SEGMENT, high, SEGMENT):
+                part, end = _empty(TILE, DIMS), tl.minimum(segment + SEGMENT, high)
+                for at in range(tl.maximum(segment, start), end, PAGE):
+                    part = _add_page(
+                        part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE
+                    )
+                state = _merge(state, part)
 
         peak, mass, total = state
         if split:
@@ -177,13 +171,15 @@ def _attention_kernel(
             tl.store(part_totals + slots[:, None] * DIMS + dims, total, live[:, None])
         else:
             tl.store(result + cells, total / mass[:, None], live[:, None] & (dims < DIM))
-        turn = tl.num_programs(0) + tl.atomic_add(ticket, 1, sem="relaxed")
+        turn = tl.num_programs(0) + tl.atomic_add(tickets + NARROW, 1, sem="relaxed")
+    if tl.program_id(0) == 0:  # even if there was no job
+        await_inputs()
 
 
 @triton.jit
 def _merge_kernel(
     plan: tl.tensor,
-    ticket: tl.tensor,
+    tickets: tl.tensor,
     result: tl.tensor,
     part_totals: tl.tensor,
     part_stats: tl.tensor,
@@ -193,9 +189,10 @@ def _merge_kernel(
     HEAD_BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    if token + tl.program_id(1) == 0:
-        tl.store(ticket, 0)  # for the next layer
     first, end = tl.load(plan + HEADER + token), tl.load(plan + HEADER + token + 1)
+    await_inputs()
+    if token + tl.program_id(1) == 0:
+        tl.store(tickets + tl.arange(0, 2), 0)  # for the next layer
     if first < end:
         heads = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
         dims = tl.arange(0, DIMS)[None, :]
@@ -215,23 +212,37 @@ class PagedAttention(Attention):
         self._dims = max(16, triton.next_power_of_2(heads.dim))
         self._copy_engine = chip.copy_engine and heads.dim % 8 == 0
         page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
-        # A program holds its queries, and a key and a value page for each stage.
-        self._stages = 2 if 6 * page_bytes <= chip.shared_memory else 1
-        resident = chip.shared_memory // ((2 * self._stages + 2) * page_bytes)
-        self._programs = chip.processors * min(max(resident, 1), 2 if self._dims > 64 else 3)
+        # A program holds its queries, and a key and a value page for each buffer.
+        room = chip.shared_memory // page_bytes
+        buffers = min((room - 1) // 2, 3)
+        resident = min(room // (2 * buffers + 1), 2 if self._dims > 64 else 3)
+        # Triton spends every other stage on the block table.
+        wide = {"TILE": layout.TILE, "num_stages": 2 * buffers - 1, "num_warps": 4}
+        wide |= {"maxnreg": 168} if resident == 3 else {}
+        self._wide = chip.processors * resident, wide | {"NARROW": 0}
+        # With a warp for each job, there are enough of them to hide each other's loads.
+        narrow = {"TILE": layout.NARROW_TILE, "num_stages": 1 + (self._dims <= 64), "num_warps": 1}
+        self._narrow = chip.processors * 8, narrow | {"NARROW": 1}
+        self._has_narrow = (
+            self._copy_engine and self._dims <= 128 and heads.group <= layout.NARROW_TILE
+        )
+        self._enough_narrow = 4 * chip.processors // heads.kv
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=ops.device)
 
         self._plan = zeros(layout.plan_capacity(limits, heads.group), dtype=torch.int32)
-        self._ticket = zeros(1, dtype=torch.int32)
+        self._tickets = zeros(2, dtype=torch.int32)
         self._parts = [
             zeros(layout.MAX_PARTS, heads.query, width, dtype=torch.float32)
             for width in (self._dims, 2)
         ]
 
     def plan(self, spans: Spans) -> None:
-        jobs = layout.plan_jobs(spans, self.heads.group, self.causal, self.limits.sequences)
+        narrow_from = self._enough_narrow if self._launches_narrow(len(spans.positions)) else None
+        jobs = layout.plan_jobs(
+            spans, self.heads.group, self.causal, self.limits.sequences, narrow_from
+        )
         self.ops.upload(jobs, self._plan)
 
     def __call__(
@@ -247,28 +258,38 @@ class PagedAttention(Attention):
         pages: Any = cache.view(-1, heads.dim)
         if self._copy_engine:
             pages = TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
-        shared = self._plan, self._ticket, result, *self._parts
-        _attention_kernel[(self._programs,)](
-            queries,
-            pages,
-            positions,
-            *shared,
-            scoring.scale,
-            scoring.window or None,
-            bias and bias.values,
-            bias.values.shape[1] // 2 if bias and bias.kind == "table" else None,
-            KV_HEADS=heads.kv,
-            GROUP=heads.group,
-            DIM=heads.dim,
-            DIMS=self._dims,
-            CAUSAL=self.causal,
-            BIAS=bias and bias.kind,
-            COPY_ENGINE=self._copy_engine,
-            num_stages=self._stages,
-            enable_fp_fusion=False,
-        )
+        shared = self._plan, self._tickets, result, *self._parts
+        for programs, options in [self._wide, self._narrow][
+            : 1 + self._launches_narrow(len(queries))
+        ]:
+            launch(
+                _attention_kernel,
+                (programs,),
+                *(queries, pages, positions, *shared),
+                *(scoring.scale, scoring.window or None, bias and bias.values),
+                bias.values.shape[1] // 2 if bias and bias.kind == "table" else None,
+                KV_HEADS=heads.kv,
+                GROUP=heads.group,
+                DIM=heads.dim,
+                DIMS=self._dims,
+                CAUSAL=self.causal,
+                BIAS=bias and bias.kind,
+                COPY_ENGINE=self._copy_engine,
+                **options,
+            )
         grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
-        _merge_kernel[grid](
-            *shared, heads.query, heads.dim, self._dims, 4, num_warps=1, enable_fp_fusion=False
+        launch(
+            _merge_kernel,
+            grid,
+            *shared,
+            heads.query,
+            heads.dim,
+            self._dims,
+            4,
+            num_warps=1,
         )
         return result
+
+    def _launches_narrow(self, tokens: int) -> bool:
+        """For a few tokens, a second kernel would cost more than it saves."""
+        return self._has_narrow and tokens > 8

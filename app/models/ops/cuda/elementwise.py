@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..base import Activation, Norm
+from .launch import await_inputs, launch
 
 
 @triton.jit
@@ -22,6 +23,7 @@ def _norm_kernel(
     columns = tl.arange(0, BLOCK)
     inside, cells = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs()
     values = tl.load(x + cells, inside, 0.0).to(tl.float32)
     if residual is not None:
         total = (values + tl.load(residual + cells, inside, 0.0).to(tl.float32)).to(
@@ -40,10 +42,32 @@ def _norm_kernel(
 def norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     y, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
     warps = min(max(block // 512, 1), 16)
-    _norm_kernel[(len(x),)](
-        x, residual, norm.weight, norm.bias, y, norm.eps, x.shape[1], block, num_warps=warps
+    launch(
+        _norm_kernel,
+        (len(x),),
+        x,
+        residual,
+        norm.weight,
+        norm.bias,
+        y,
+        norm.eps,
+        x.shape[1],
+        block,
+        num_warps=warps,
     )
     return y, x if residual is None else residual
+
+
+@triton.jit
+def activated(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        return values * tl.sigmoid(values)
+    elif KIND == "gelu":
+        return values * (0.5 + 0.5 * tl.erf(values * 0.7071067811865476))
+    elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        return values * tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
+    else:
+        return tl.maximum(values, 0.0, tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -55,19 +79,12 @@ def _activation_kernel(
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside, source = columns < WIDTH, x + row * (WIDTH * (1 + GATED)) + columns
-    values = tl.load(source, inside).to(tl.float32)
-    if KIND == "silu":
-        values *= tl.sigmoid(values)
-    elif KIND == "gelu":
-        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
-    elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        values *= tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
-    else:
-        values = tl.maximum(values, 0.0, tl.PropagateNan.ALL)
+    values = activated(tl.load(source, inside).to(tl.float32), KIND)
     if GATED:
         values *= tl.load(source + WIDTH, inside).to(tl.float32)
     tl.store(y + row * WIDTH + columns, values, inside)
@@ -76,7 +93,8 @@ def _activation_kernel(
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     width, block = x.shape[1] // (1 + gated), 1024
     y = x.new_empty(len(x), width)
-    _activation_kernel[(len(x) * triton.cdiv(width, block),)](x, y, width, activation, gated, block)
+    grid = (len(x) * triton.cdiv(width, block),)
+    launch(_activation_kernel, grid, x, y, width, activation, gated, block)
     return y
 
 
@@ -107,6 +125,7 @@ def _rotate_kernel(
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     dims = tl.arange(0, DIM_BLOCK)[None, :]
@@ -153,7 +172,9 @@ def rotate_and_cache(
     heads, head_block = all_heads - 2 * kv_heads, min(16, 2048 // dim_block)
     queries = qkv.new_empty(len(qkv), heads * dim)
     gains = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
-    _rotate_kernel[(len(qkv), triton.cdiv(all_heads, head_block))](
+    launch(
+        _rotate_kernel,
+        (len(qkv), triton.cdiv(all_heads, head_block)),
         qkv,
         queries,
         cache,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...quant.matrix import FP8_MAX, Quantized
 from .chip import Chip
+from .launch import await_inputs, launch
 from .linear import FEW_ROWS, Tile
 
 _ALIGNMENT = 256  # the longest step over the inputs
@@ -30,6 +31,7 @@ def _round_kernel(
     LARGEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     values = tl.load(x + row * INPUTS + columns, columns < INPUTS, 0.0).to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(values)), 1e-12)
@@ -54,6 +56,7 @@ def _fp8_kernel(
     INPUTS: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
+    await_inputs()
     band_tiles = BAND * tl.cdiv(outputs, OUTPUTS)
     first, place = tl.program_id(0) // band_tiles * BAND, tl.program_id(0) % band_tiles
     band = tl.minimum(tl.cdiv(rows, ROWS) - first, BAND)
@@ -101,11 +104,22 @@ class Fp8Product:
         rounded, x_scales = self._weight.new_empty(rows, width), self._scales.new_empty(rows)
         block = triton.next_power_of_2(width)
         warps = min(max(block // 512, 1), 16)
-        _round_kernel[(rows,)](
-            x, rounded, x_scales, self.inputs, width, FP8_MAX, block, num_warps=warps
+        launch(
+            _round_kernel,
+            (rows,),
+            x,
+            rounded,
+            x_scales,
+            self.inputs,
+            width,
+            FP8_MAX,
+            block,
+            num_warps=warps,
         )
         y, tile = x.new_empty(rows, outputs), self._tile(rows)
-        _fp8_kernel[(self._programs(rows, tile),)](
+        launch(
+            _fp8_kernel,
+            (self._programs(rows, tile),),
             rounded,
             x_scales,
             self._weight,
@@ -121,7 +135,6 @@ class Fp8Product:
             _BAND,
             num_stages=tile.stages,
             num_warps=tile.warps,
-            enable_fp_fusion=False,
         )
         return y
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...quant.matrix import Quantized, in_runs
 from . import unpack
 from .chip import Chip
+from .launch import await_inputs, launch
 from .linear import FEW_ROWS, Tile
 
 CHUNK = 128  # inputs in one step; four threads share them, and each has four cells of eight
@@ -94,6 +95,7 @@ def _packed_kernel(
     factors += n[:, None] * RUNS + tl.arange(0, RUNS)[None, :]
     values = x + m.to(tl.int64)[None, :] * inputs + k[:, None]
 
+    await_inputs()
     total, part = tl.zeros((OUTPUTS, ROWS), tl.float32), tl.zeros((OUTPUTS, ROWS), tl.float32)
     left = segment_chunks
     for chunk in range(begin, end):
@@ -152,6 +154,7 @@ def _gather_kernel(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sources = tl.load(order + columns, columns < width, -1)
+    await_inputs()
     values = tl.load(x + row * inputs + sources, sources >= 0, 0.0)
     tl.store(y + row * width + columns, values, columns < width)
 
@@ -183,7 +186,7 @@ class PackedProduct:
         self._order = None if runs.order is None else runs.order.int()
 
         busy = _PROGRAMS_PER_PROCESSOR * chip.processors
-        segments = min(busy // (height // _FEW_ROWS_TILE.outputs), _MAX_SEGMENTS) or 1
+        segments = min(triton.cdiv(busy, height // _FEW_ROWS_TILE.outputs), _MAX_SEGMENTS)
         self._segment_chunks = max(triton.cdiv(chunks, segments), _SEGMENT_CHUNKS)
         self._arrivals = self._cells.new_zeros(busy)
         self.bytes = self._cells.nbytes + self._factors.nbytes
@@ -200,7 +203,9 @@ class PackedProduct:
         tile, segments = self._plan(rows)
         y = x.new_empty(rows, self._outputs)
         sums = y.new_empty(segments, *y.shape, dtype=torch.float32) if segments > 1 else None
-        _packed_kernel[(self._tiles(rows, tile), segments)](
+        launch(
+            _packed_kernel,
+            (self._tiles(rows, tile), segments),
             x,
             self._cells,
             self._factors,
@@ -241,7 +246,14 @@ class PackedProduct:
 
 def _gather(x: Tensor, order: Tensor) -> Tensor:
     y, block = x.new_empty(len(x), len(order)), 512
-    _gather_kernel[(len(x), triton.cdiv(len(order), block))](
-        x, order, y, x.shape[1], len(order), block
+    launch(
+        _gather_kernel,
+        (len(x), triton.cdiv(len(order), block)),
+        x,
+        order,
+        y,
+        x.shape[1],
+        len(order),
+        block,
     )
     return y

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from .... import protocol
 from .. import base
+from .launch import await_inputs, launch
 
 NO_TOKEN, LOWEST_LOGPROB = tl.constexpr(protocol.NO_TOKEN), tl.constexpr(base.LOWEST_LOGPROB)
 DRAW_FIELDS = tl.constexpr(base.DRAW.itemsize // 4)
+_LIKELY = tl.constexpr(0.5)  # from this top-p on, drawing again is cheaper than finding the cutoff
 INF, FINITE = tl.constexpr(float("inf")), tl.constexpr(-3.4e38)
 
 
@@ -135,6 +137,42 @@ def _gumbel(draw: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _winner(
+    row: tl.tensor,
+    draw: tl.tensor,
+    softmax: "Any",
+    center: tl.tensor,
+    closeness: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    peak, coolness, floor = softmax
+    best, best_ids = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, SIZE, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        x = _load(row, ids, SIZE)
+        score = (x - peak) * coolness + _gumbel(draw, ids)
+        better = (x >= floor) & (-tl.abs(x - center) >= closeness) & (score > best)
+        best, best_ids = tl.where(better, score, best), tl.where(better, ids, best_ids)
+    return _first_best(best, best_ids)[1]
+
+
+@triton.jit
+def _share_above(
+    row: tl.tensor, logit: tl.tensor, softmax: "Any", SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The probability of the tokens with a higher logit, and the lowest of their logits."""
+    mass, higher = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    lowest = tl.full((BLOCK,), INF, tl.float32)
+    for start in tl.range(0, SIZE, BLOCK, loop_unroll_factor=2):
+        x = _load(row, start + tl.arange(0, BLOCK), SIZE)
+        _, weights = _weigh(x, softmax)
+        mass, higher = mass + weights, higher + tl.where(x > logit, weights, 0.0)
+        lowest = tl.minimum(lowest, tl.where(x > logit, x, INF))
+    return tl.sum(higher) / tl.sum(mass), tl.min(lowest)
+
+
+@triton.jit
 def _sample_kernel(
     logits: tl.tensor,
     stride: tl.tensor,
@@ -143,6 +181,7 @@ def _sample_kernel(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     index = tl.program_id(0)
     row, draw = logits + index.to(tl.int64) * stride, draws + index * DRAW_FIELDS
     reals = draw.to(tl.pointer_type(tl.float32))
@@ -157,22 +196,24 @@ def _sample_kernel(
         center, closeness = peak, tl.full((), -INF, tl.float32)
         if top_k > 0:
             floor = _cutoff(row, top_k, peak, (peak, coolness, floor), None, True, SIZE, BLOCK)
-        if top_p < 1:
-            floor = _cutoff(row, top_p, peak, (peak, coolness, floor), None, False, SIZE, BLOCK)
+        population = peak, coolness, floor  # what top-p takes its share of
+        if (top_p < 1) & ((typical_p < 1) | (top_p < _LIKELY)):
+            floor = _cutoff(row, top_p, peak, population, None, False, SIZE, BLOCK)
+            top_p = tl.full((), 1.0, tl.float32)
         if min_p > 0:
             floor = tl.maximum(floor, tl.minimum(peak, peak + temperature * tl.log(min_p)))
         if typical_p < 1:  # a token's surprise is nearest the entropy when its logit is the mean
             softmax, nearest = (peak, coolness, floor), tl.zeros((), tl.float32)
             center = _mean_logit(row, softmax, SIZE, BLOCK)
             closeness = _cutoff(row, typical_p, nearest, softmax, center, False, SIZE, BLOCK)
-        best, best_ids = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
-        for start in range(0, SIZE, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
-            x = _load(row, ids, SIZE)
-            score = (x - peak) * coolness + _gumbel(draw, ids)
-            better = (x >= floor) & (-tl.abs(x - center) >= closeness) & (score > best)
-            best, best_ids = tl.where(better, score, best), tl.where(better, ids, best_ids)
-        _, token = _first_best(best, best_ids)
+        drawing = tl.full((), True, tl.int1)
+        while drawing:
+            token = _winner(row, draw, (peak, coolness, floor), center, closeness, SIZE, BLOCK)
+            drawing = top_p < 1
+            if drawing:  # a winner inside the nucleus would have won among the nucleus alone
+                logit = tl.load(row + token).to(tl.float32)
+                likelier, floor = _share_above(row, logit, population, SIZE, BLOCK)
+                drawing = (likelier >= top_p) & (logit < peak)
     tl.store(tokens + index, token)
 
 
@@ -187,6 +228,7 @@ def _logprobs_kernel(
     LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * SIZE
     peak, _ = _best_after(row, INF, -1, SIZE, BLOCK)
@@ -215,7 +257,16 @@ def _launch_shape(size: int) -> dict[str, int]:
 def sample(logits: Tensor, draws: Tensor) -> Tensor:
     rows, size = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
-    _sample_kernel[(rows,)](logits, logits.stride(0), draws, tokens, size, **_launch_shape(size))
+    launch(
+        _sample_kernel,
+        (rows,),
+        logits,
+        logits.stride(0),
+        draws,
+        tokens,
+        size,
+        **_launch_shape(size),
+    )
     return tokens
 
 
@@ -223,7 +274,16 @@ def logprobs(logits: Tensor, tokens: Tensor, top: int, limit: int) -> tuple[Tens
     rows, size = logits.shape
     values = logits.new_empty(rows, 1 + top, dtype=torch.float32)
     ids = logits.new_empty(rows, top, dtype=torch.int32)
-    _logprobs_kernel[(rows,)](
-        logits.contiguous(), tokens, values, ids, top, size, limit, **_launch_shape(size)
+    launch(
+        _logprobs_kernel,
+        (rows,),
+        logits.contiguous(),
+        tokens,
+        values,
+        ids,
+        top,
+        size,
+        limit,
+        **_launch_shape(size),
     )
     return values, ids

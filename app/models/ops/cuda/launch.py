@@ -1,0 +1,60 @@
+"""Launches kernels so that they overlap, and compiles them side by side.
+
+On Hopper a kernel may start before the one ahead of it has ended. Until it calls `await_inputs` it
+may read only what no kernel of the pass writes, such as weights and plans, and may write nothing.
+At least one program of every kernel must call it, so that the wait passes down the chain.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+_rehearsed: ContextVar[dict[int, Any] | None] = ContextVar("rehearsed", default=None)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Then let the next kernel in. Any sooner, its programs would crowd onto a few processors."""
+    if cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    # The compiler would choose which products to fuse with sums, and not alike in every kernel.
+    options |= {"enable_fp_fusion": False, "launch_pdl": _overlaps()}
+    if (rehearsed := _rehearsed.get()) is None:
+        kernel[grid](*args, **options)
+    else:
+        compiled = kernel.warmup(*args, grid=grid, **options)
+        rehearsed[id(compiled)] = compiled
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside, no kernel runs. Each is compiled on a thread instead, and all are ready after."""
+    kernels, device = dict[int, Any](), torch.cuda.current_device()
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
+        token = _rehearsed.set(kernels)
+        try:
+            with triton.AsyncCompileMode(pool):
+                yield
+        finally:
+            _rehearsed.reset(token)
+        finished = (
+            k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels.values()
+        )
+        list(pool.map(lambda kernel: kernel.run, finished))  # which builds and loads its launcher
+
+
+@cache
+def _overlaps() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
