@@ -28,7 +28,7 @@ typedef struct {
     int64_t next_bytes;
     int32_t format, outputs, inputs;
     int32_t width;  // columns, with their padding
-    int32_t run;    // columns that share a scale
+    int32_t run;    // columns that share a scale: a power of two
     int32_t rounds_inputs;
 } Matrix;
 
@@ -125,7 +125,7 @@ INLINE void multiply_segment(Format format, int height, Panel *panel, const floa
     for (long at = start; at < end; at += run) {
         UNROLLED
         for (int s = 0; s < strips * quantized; s++)
-            scalings[s] = scaling_of(format, panel, at / run, first + s);
+            scalings[s] = scaling_of(format, panel, at >> __builtin_ctzl(run), first + s);
         for (long left = run; left; left -= STRIDE, x += (height - 1) * STRIDE) {
             PAIRED
             for (const float *last = x + STRIDE; x < last; x++) {
