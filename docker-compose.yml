@@ -17,7 +17,7 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["cache:/cache"]
     init: true
-    stop_grace_period: 45s  # longer than --drain-timeout
+    stop_grace_period: 45s  # --drain-timeout, and then time to send the last spans
     restart: unless-stopped
 
   prometheus:

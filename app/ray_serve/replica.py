@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import gc
+import os
 from collections.abc import AsyncIterator
 from typing import Any
 
+import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -33,6 +35,8 @@ class Replica:
         metrics: DeploymentHandle[Any],
     ) -> None:
         logs.configure(server.log_format)
+        if engine.executor == "local":
+            _divide_cpus(engine.tensor_parallel_size)
         self._cleanup = contextlib.ExitStack()
         with contextlib.ExitStack() as stack:
             launch = stack.enter_context(Launch(model, engine))
@@ -80,3 +84,10 @@ class Replica:
             with contextlib.suppress(RayError, RayServeException):  # Serve is replacing it
                 await metrics.report.remote(name, page)
             await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
+
+
+def _divide_cpus(ranks: int) -> None:
+    """Ray sets OMP_NUM_THREADS to all of the replica's CPUs, and each rank would take that many."""
+    cpus = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
+    if os.environ.get("OMP_NUM_THREADS") == str(cpus):
+        os.environ["OMP_NUM_THREADS"] = str(max((cpus - 1) // ranks, 1))

@@ -131,7 +131,7 @@ class Cluster(contextlib.ExitStack):
     def head(self):
         return self.nodes[0]
 
-    def add_node(self, cpus, dashboard=False):
+    def add_node(self, cpus):
         node = Node(self, len(self.nodes) + 1)
         ip("netns", "add", node.namespace)
         self.nodes.append(node)
@@ -141,7 +141,7 @@ class Cluster(contextlib.ExitStack):
         if node is self.head:
             ip(*here, "link", "add", "eth0", "type", "bridge")
             ip(*here, "link", "set", "eth0", "address", "02:00:00:00:00:01")
-            flags = "--head", "--include-dashboard", dashboard
+            flags = "--head", "--include-dashboard", "false"
         else:
             port, peer = f"port{len(self.nodes)}", ("name", "eth0", "netns", node.namespace)
             ip(*head, "link", "add", port, "type", "veth", "peer", *peer)

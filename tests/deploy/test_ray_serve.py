@@ -31,7 +31,8 @@ def expected(namespaces, tiny_server):
 def cluster(expected):
     with Cluster() as cluster:
         cluster.environment["TAILRACE_API_KEY"] = KEY
-        cluster.add_node(cpus=3, dashboard=True)
+        del cluster.environment["OMP_NUM_THREADS"]
+        cluster.add_node(cpus=3)
         cluster.add_node(cpus=3)
         yield cluster
 
@@ -55,7 +56,8 @@ def http(cluster, tiny_folder, collector):
         variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "100"}
         application["runtime_env"] = {"env_vars": variables}
         (cluster.scratch / "serve.yaml").write_text(yaml.dump(config))
-        done = cluster.head.run(*SERVE, "deploy", cluster.scratch / "serve.yaml")
+        # As `serve deploy`, which needs Ray's dashboard, and that takes long to start.
+        done = cluster.head.run(*SERVE, "run", "--non-blocking", cluster.scratch / "serve.yaml")
         assert done.returncode == 0, done.stdout + done.stderr
         options = {
             "timeout": 120,
@@ -110,7 +112,8 @@ def held_streams(cluster, http, count):
 
 
 def test_load_adds_a_replica_and_leaving_cancels(cluster, http, expected):
-    assert sum(len(node.workers) for node in cluster.nodes) == 1
+    (worker,) = (worker for node in cluster.nodes for worker in node.workers)
+    assert worker.environ()["OMP_NUM_THREADS"] == "1"  # the other CPU is the engine's
     with held_streams(cluster, http, SEATS):
         wait_until(lambda: in_progress(http) == [0, SEATS])
         assert [len(node.workers) for node in cluster.nodes] == [1, 1]
