@@ -34,7 +34,7 @@ def running(command: list[str]) -> Iterator[Server]:
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
     process = subprocess.Popen(
         [*command, "--host", "127.0.0.1", "--port", str(port)],
-        env=os.environ | {"VLLM_NO_USAGE_STATS": "1"},
+        env=os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"},
         stdout=sys.stderr,
         start_new_session=True,
     )

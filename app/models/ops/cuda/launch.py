@@ -49,10 +49,14 @@ def rehearsal() -> Iterator[None]:
                 yield
         finally:
             _rehearsed.reset(token)
-        finished = (
+        compiled = [
             k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels.values()
-        )
-        list(pool.map(lambda kernel: kernel.run, finished))  # which builds and loads its launcher
+        ]
+        # Launchers are C modules of one name. Threads may build them, but would mix up their loads.
+        build = triton.runtime.driver.active.launcher_cls
+        list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), compiled))
+    for kernel in compiled:
+        _ = kernel.run  # loads it, which a graph could not record
 
 
 @cache
