@@ -167,4 +167,4 @@ def test_large_activations_share_memory_only_once_they_are_dropped():
             dropped = rng.choice(list(live))
             assert live.pop(dropped).eq(dropped).all()
     assert len(addresses) < 150
-    assert empty(2**13, 2**14, torch.float32).shape == (2**13, 2**14)  # larger than the workspace
+    assert empty(2**14, 2**14, torch.float32).shape == (2**14, 2**14)  # larger than the workspace

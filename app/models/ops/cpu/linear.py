@@ -73,9 +73,9 @@ class DenseProduct(Product):
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """The matrix as an embedding. An id outside it gives zeros."""
         ids = dense(ids, torch.int32)
-        y = torch.empty(*ids.shape, self._inputs, dtype=dtype)
+        y = empty(len(ids), self._inputs, dtype)
         self._kernels.read_rows(
-            self._address, ids.data_ptr(), ids.numel(), y.data_ptr(), FORMATS[dtype]
+            self._address, ids.data_ptr(), len(ids), y.data_ptr(), FORMATS[dtype]
         )
         return y
 

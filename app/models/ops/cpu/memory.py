@@ -1,4 +1,4 @@
-"""Memory for weights and activations, in huge pages and apart from the heap."""
+"""Memory for weights and activations, apart from the heap."""
 
 import mmap
 import threading
@@ -9,20 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CHUNK = 256 * 2**20  # costs nothing until it is written
+_CHUNK = 2**29  # costs nothing until it is written
 _LINE = 64
 _SMALL = 128 * 1024
 
 
-def _map(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only Linux has them, and not always
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
 class Arena:
-    """Lays weights end to end."""
+    """Lays weights end to end in huge pages, since every step reads them all."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -30,7 +23,10 @@ class Arena:
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._rest):
-            self._rest = torch.frombuffer(_map(max(size, _CHUNK)), dtype=torch.uint8)
+            memory = mmap.mmap(-1, max(size, _CHUNK), mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # only Linux has them, and not always
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[size + -size % _LINE :]
         return taken.view(dtype).view(shape)
 
@@ -39,7 +35,7 @@ class _Workspace:
     """Puts each large activation in the first gap. The heap would fragment to twice the size."""
 
     def __init__(self) -> None:
-        self._memory, self._lock = _map(_CHUNK), threading.Lock()
+        self._memory, self._lock = mmap.mmap(-1, _CHUNK, mmap.MAP_PRIVATE), threading.Lock()
         self._ends: dict[int, int] = {}  # of the parts in use, by their starts
 
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
