@@ -108,6 +108,14 @@ def test_activation(both, dtype, activation, gated):
     torch.testing.assert_close(got, wanted, equal_nan=True)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_mlp_in_blocks_is_the_same_as_whole(tuned, dtype, gated):
+    ops, x = tuned(dtype), randn(200, 30, dtype=dtype)
+    linear = ops.linear(randn(70, 30, dtype=dtype), None)
+    wanted = ops.activate(linear(x), "silu", gated)
+    assert torch.equal(ops.activated(linear, "silu", gated)(x), wanted)
+
+
 def as_reference_stores_it(cache):
     blocks, _, heads, tokens, dim = cache.shape
     keys = cache[:, 0].view(blocks, heads, dim, tokens).mT

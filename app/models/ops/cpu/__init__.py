@@ -11,6 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ....sharding.layers import Linear
 from ...quant.matrix import Quantized
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops
 from ..reference import sampling
@@ -19,6 +20,8 @@ from .formats import ACTIVATIONS, FORMATS, address, dense
 from .library import load_kernels
 from .linear import DenseProduct, Product, QuantizedProduct
 from .memory import Arena, empty
+
+_MLP_ROWS = 96
 
 
 class CpuOps(Ops):
@@ -66,15 +69,34 @@ class CpuOps(Ops):
         )
         return y, x if residual is None else residual
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    def activate(
+        self, x: Tensor, activation: Activation, gated: bool, out: Tensor | None = None
+    ) -> Tensor:
         x = x.contiguous()
         rows, width = x.shape
         width //= 1 + gated
-        y, kind = empty(rows, width, x.dtype), ACTIVATIONS[activation]
+        y, kind = empty(rows, width, x.dtype) if out is None else out, ACTIVATIONS[activation]
         self._kernels.activate(
             x.data_ptr(), y.data_ptr(), rows, width, kind, gated, FORMATS[x.dtype]
         )
         return y
+
+    def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
+        """Some rows at a time, since the product's result is a step's largest tensor."""
+
+        def in_blocks(x: Tensor) -> Tensor:
+            if x.shape[0] <= _MLP_ROWS:
+                return self.activate(linear(x), activation, gated)
+            y = None
+            for start in range(0, len(x), _MLP_ROWS):
+                block = linear(x[start : start + _MLP_ROWS])
+                y = empty(len(x), block.shape[1] // (1 + gated), x.dtype) if y is None else y
+                self.activate(block, activation, gated, y[start:])
+                del block
+            assert y is not None
+            return y
+
+        return in_blocks
 
     def rotate_and_cache(
         self,
