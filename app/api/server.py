@@ -69,6 +69,7 @@ async def serve(
     loop.add_signal_handler(signal.SIGINT, engine.cancel)
     _allow_many_connections()
     gc.freeze()  # a full collection over start-up's objects would stall every stream
+    gc.set_threshold(20_000)  # a step of many streams makes more objects than the default
     listener.listen(config.backlog)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("Serving %s at http://%s:%d", service.name, host, listener.getsockname()[1])

@@ -48,7 +48,8 @@ class Generation:
         self.arrived_at, self.first_token_at, self.finished_at = time.monotonic(), 0.0, 0.0
 
     def notify(self, choice: Choice) -> None:
-        self.backlog += self._entries_per_token
+        self.backlog += self._entries_per_token * (choice.produced - choice.reported)
+        choice.reported = choice.produced
         if choice.error or self.backlog > MAX_BACKLOG:
             self._error = choice.error or _too_much_output()
             self.cancel()
