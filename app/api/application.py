@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
@@ -23,6 +24,10 @@ def create_app(service: Service, settings: ServerSettings, tracer: "Tracer | Non
     # FastAPI's documentation pages load scripts from elsewhere, so only the document is served.
     app = FastAPI(title="Tailrace", docs_url=None, redoc_url=None)
     app.state.service = service
+    # These need nothing from FastAPI's layers, which cost as much as the rest of a short request.
+    for route in openai.router.routes:
+        assert isinstance(route, APIRoute)
+        app.add_route(route.path, route.endpoint, ["POST"], include_in_schema=False)
     for module in (openai, tgi, tokens, status, metrics, playground):
         app.include_router(module.router)
     install_error_handlers(app)

@@ -181,9 +181,10 @@ class Scheduler:
 
     def _add_chunk(self, step: Step, seq: Sequence, known: int, budget: int) -> int:
         plan, index, start = step.plan, len(step.sequences), seq.computed
-        count = min(known - start, budget)
-        if count > 1 and plan.sampled and not self.waiting:
-            count = self._in_whole_tiles(count, self.token_budget - budget)
+        if (count := known - start) > 1:
+            count = min(count, budget)
+            if plan.sampled and not self.waiting:
+                count = self._in_whole_tiles(count, self.token_budget - budget)
         step.sequences.append(seq)
         plan.rows.append(seq.row)
         plan.starts.append(start)
