@@ -38,14 +38,12 @@ def main() -> None:
         )
         return len(output.cpu()) * count
 
-    rates = {}
     for name in args.workloads:
         workload = WORKLOADS[name]
         generate(workload.warm_up_jobs())
         jobs, size, began = workload.jobs(), workload.clients, time.perf_counter()
         tokens = sum(generate(jobs[at : at + size]) for at in range(0, len(jobs), size))
-        rates[name] = round(tokens / (time.perf_counter() - began), 1)
-    print(json.dumps(rates))
+        print(json.dumps({name: round(tokens / (time.perf_counter() - began), 1)}), flush=True)
 
 
 if __name__ == "__main__":

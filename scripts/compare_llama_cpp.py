@@ -12,13 +12,10 @@ import sys
 import time
 from collections import defaultdict
 
-import aiohttp
 import psutil
 from serving import TAILRACE, running
 
-from tailrace.bench.client import _Client
-from tailrace.bench.report import Result
-from tailrace.progress import ProgressDisplay
+from tailrace.bench.client import measure
 
 WORKLOADS = ["cpu-single", "cpu-batch"]
 # What the front process and a worker import.
@@ -26,13 +23,6 @@ MODULES = [
     "tailrace.main, tailrace.generation.launch, tailrace.api.server, huggingface_hub.hf_api",
     "tailrace.models.startup",
 ]
-
-
-async def measure(url: str, model: str) -> list[Result]:
-    """Each request has a connection of its own, since llama.cpp drops one after a stream."""
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
-        with ProgressDisplay() as display:
-            return [await _Client(session, url, model).measure(name, display) for name in WORKLOADS]
 
 
 def resident_mb(process: psutil.Process) -> float:
@@ -72,7 +62,7 @@ def main() -> None:
         figures["import torch, s"].append(torch_import_seconds())
         for name, command in commands.items():
             with running(command) as server:
-                results = asyncio.run(measure(server.url, args.model))
+                results = asyncio.run(measure(server.url, WORKLOADS, args.model, None))
                 if name == "Tailrace":
                     resident = sum(map(resident_mb, [server.process, *server.process.children()]))
                     figures["Tailrace ready, s"].append(server.ready_seconds)

@@ -19,6 +19,9 @@ import psutil
 
 TAILRACE = [sys.executable, "-m", "tailrace", "serve"]
 
+# The servers have sessions of their own, so a script that is told to stop must unwind to end them.
+signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
+
 
 @dataclass(frozen=True)
 class Server:

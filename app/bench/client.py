@@ -1,6 +1,7 @@
 """Sends a workload to a server. It does little for each token, so as not to be the bottleneck."""
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import Callable
@@ -12,6 +13,13 @@ from ..errors import TailraceError, excerpt
 from ..progress import ProgressDisplay
 from .report import Result, Timing, summarize
 from .workloads import WORKLOADS, Job, Workload
+
+_RECONNECTIONS = 2
+_DROPPED = (
+    aiohttp.ClientOSError,
+    aiohttp.ClientConnectionResetError,
+    aiohttp.ServerDisconnectedError,
+)
 
 
 class BenchError(TailraceError):
@@ -102,15 +110,21 @@ class _Client:
 
     async def _request(self, body: bytes) -> Timing:
         began, first, chunks = time.perf_counter(), 0.0, []
-        async with self.session.post(
-            f"{self.base}/v1/completions", data=body, headers={"Content-Type": "application/json"}
-        ) as response:
+        async with await self._post(body) as response:
             await _check(response)
             async for chunk in response.content.iter_any():
                 if not first and b"data:" in chunk:
                     first = time.perf_counter()
                 chunks.append(chunk)
         return Timing(first - began, time.perf_counter() - began, _count_tokens(b"".join(chunks)))
+
+    async def _post(self, body: bytes) -> aiohttp.ClientResponse:
+        """Some servers drop a connection after a stream, just as it is being used again."""
+        url, headers = f"{self.base}/v1/completions", {"Content-Type": "application/json"}
+        for _ in range(_RECONNECTIONS):
+            with contextlib.suppress(*_DROPPED):
+                return await self.session.post(url, data=body, headers=headers)
+        return await self.session.post(url, data=body, headers=headers)
 
 
 def _count_tokens(stream: bytes) -> int:

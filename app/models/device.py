@@ -30,6 +30,8 @@ def open_device(settings: EngineSettings, rank: int) -> torch.device:
 
 
 def ranks_per_device(settings: EngineSettings, device: torch.device) -> int:
+    if settings.executor == "ray" and device.type == "cuda":
+        return 1  # Ray gives each rank a GPU of its own
     devices = torch.cuda.device_count() if device.type == "cuda" else 1
     return -(-settings.tensor_parallel_size // devices)
 

@@ -20,7 +20,7 @@ from .families import FAMILIES
 from .memory import MemoryGauge, run_worst_steps
 from .model_config import ModelConfig
 from .native import DecoderRunner, EncoderDecoderRunner
-from .ops.base import Limits
+from .ops.base import Limits, Ops
 from .quant.matrix import BITS
 from .quant.scheme import Scheme, choose_scheme
 from .runner import Runner
@@ -47,7 +47,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     group = join_group(settings, start.rank, start.rendezvous, device)
 
     gauge = MemoryGauge(settings, device)
-    gauge.check_weights_fit(checkpoint.values * _least_bits(scheme, ops.dtype) // 8 // group.size)
+    gauge.check_weights_fit(checkpoint.values * _least_bits(scheme, ops) // 8 // group.size)
     try:
         if spec:
             weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
@@ -93,11 +93,13 @@ def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
     return config
 
 
-def _least_bits(scheme: Scheme, dtype: torch.dtype) -> int:
+def _least_bits(scheme: Scheme, ops: Ops) -> int:
     """For each stored value. A model that fails by less is caught when memory runs out."""
     if scheme.rounding:
         return BITS[scheme.rounding]
-    return 8 if scheme.read else 8 * dtype.itemsize
+    if scheme.read:
+        return 8
+    return 16 if ops.widens_weights else 8 * ops.dtype.itemsize
 
 
 def _native_runner(

@@ -13,8 +13,6 @@ from ..sharding.layers import Linear, Outputs, ParallelVocabulary, Projection
 from ..sharding.partition import vocabulary_share
 from .checkpoint import Checkpoint
 from .ops.base import Norm, Ops
-from .ops.cpu import CpuOps
-from .ops.cpu.vocabulary import PackedVocabulary
 from .quant.integers import awq_activation_scales
 from .quant.matrix import Quantized, stack
 from .quant.rounding import round_to_nearest
@@ -96,10 +94,7 @@ class Weights:
         product = self.ops.linear(untied[0], None) if untied else None
         if packed_head:
             product = self._product([packed_head.select(cut).padded(len(rows))], [])
-        if isinstance(self.ops, CpuOps):
-            packed = self.ops.linear(table, None)
-            return PackedVocabulary(self.group, size, packed, product or packed, self.ops.dtype)
-        return ParallelVocabulary(self.group, size, table, product or self.ops.linear(table, None))
+        return self.ops.vocabulary(self.group, size, table, product)
 
     def _cut(
         self, projection: Projection, cuts: list[slice], columns: slice
@@ -137,10 +132,9 @@ class Weights:
         return self._checkpoint.tensor(self._checkpoint.resolve(name, self._prefix), *shape)
 
     def _join_matrices(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
-        """The CPU kernels widen 16-bit weights as they read them, which loses nothing."""
         stored = parts[0].dtype
         is_narrow = stored.itemsize < self.ops.dtype.itemsize
-        kept = isinstance(self.ops, CpuOps) and is_narrow and all(p.dtype == stored for p in parts)
+        kept = self.ops.widens_weights and is_narrow and all(p.dtype == stored for p in parts)
         return self._join(parts, rows, stored if kept else None)
 
     def _join(
@@ -153,7 +147,7 @@ class Weights:
         )
         filled = 0
         for part in parts:
-            joined[filled : filled + len(part)] = part
+            self.ops.load(part, joined[filled : filled + len(part)])
             filled += len(part)
         joined[filled:] = 0
         self.bytes += joined.nbytes

@@ -59,7 +59,7 @@ def test_two_ranks_hold_about_half_each():
     pool, folder = RankPool(2), fetch_model(SMOLLM, EngineSettings())
     try:
         (whole,) = pool.run(1, weight_bytes, folder)
-        assert whole == pytest.approx(134.5e6 * 4, rel=0.01)
+        assert whole == pytest.approx(134.5e6 * 2, rel=0.01)
         assert max(pool.run(2, weight_bytes, folder)) <= 0.6 * whole
     finally:
         pool.close()

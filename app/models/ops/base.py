@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...sharding.layers import Linear
+from ...sharding.group import Group
+from ...sharding.layers import Linear, ParallelVocabulary
 from ..quant.matrix import Quantized
 
 Ints = NDArray[np.int32]
@@ -118,6 +119,7 @@ class Ops(ABC):
     block_size: int
     pads_rows: bool  # products see only the heights given to `prepare`
     uses_graphs: bool
+    widens_weights = False  # `linear` takes 16-bit weights even where `dtype` is wider
     row_tile = 1  # products of many rows are cheapest at multiples of this
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -150,6 +152,12 @@ class Ops(ABC):
     @abstractmethod
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
         """Build a product that keeps the matrix packed."""
+
+    def vocabulary(
+        self, group: Group, size: int, table: Tensor, head: Linear | None
+    ) -> ParallelVocabulary:
+        """Without a `head`, the embedding table is the head too."""
+        return ParallelVocabulary(group, size, table, head or self.linear(table, None))
 
     def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:  # noqa: B027
         """Compile the products for these heights, and whatever kernels `steps` would launch."""

@@ -11,6 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ....sharding.group import Group
 from ....sharding.layers import Linear
 from ...quant.matrix import Quantized
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops
@@ -20,6 +21,7 @@ from .formats import ACTIVATIONS, FORMATS, address, dense
 from .library import load_kernels
 from .linear import DenseProduct, Product, QuantizedProduct
 from .memory import Arena, empty
+from .vocabulary import PackedVocabulary
 
 _MLP_ROWS = 96
 
@@ -27,6 +29,7 @@ _MLP_ROWS = 96
 class CpuOps(Ops):
     block_size = 16
     pads_rows = uses_graphs = False
+    widens_weights = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
         """Raises BuildError. The threads belong to the process, so the latest count holds."""
@@ -42,6 +45,12 @@ class CpuOps(Ops):
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedProduct:
         self._products.append(product := QuantizedProduct(self._kernels, self._arena, matrix, bias))
         return product
+
+    def vocabulary(
+        self, group: Group, size: int, table: Tensor, head: Linear | None
+    ) -> PackedVocabulary:
+        packed = self.linear(table, None)
+        return PackedVocabulary(group, size, packed, head or packed, self.dtype)
 
     def prepare(self, row_counts: Sequence[int]) -> None:
         """Loading is over. Torch's threads would spin on the kernels' cores after each use."""
