@@ -14,7 +14,7 @@ from ..progress import ProgressDisplay
 from .report import Result, Timing, summarize
 from .workloads import WORKLOADS, Job, Workload
 
-_RECONNECTIONS = 2
+_RECONNECTIONS = max(w.clients for w in WORKLOADS.values())  # each uses up one dead connection
 _DROPPED = (
     aiohttp.ClientOSError,
     aiohttp.ClientConnectionResetError,
