@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import StartupError
 from ..hub import fetch_model
+from ..models.assembly import read_config
 from ..models.checkpoint import Checkpoint
 from ..models.device import choose_dtype, choose_ops, open_device
 from ..models.families import FAMILIES
@@ -18,7 +19,6 @@ from ..models.model_config import ModelConfig
 from ..models.quant.calibration import Calibration
 from ..models.quant.scheme import stored_settings
 from ..models.spec import ModelSpec
-from ..models.startup import read_config
 from ..progress import ProgressDisplay
 from ..sharding.layers import Projection
 from ..text.chat_template import ChatTemplate

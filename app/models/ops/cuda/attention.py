@@ -259,9 +259,8 @@ class PagedAttention(Attention):
         if self._copy_engine:
             pages = TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
         shared = self._plan, self._tickets, result, *self._parts
-        for programs, options in [self._wide, self._narrow][
-            : 1 + self._launches_narrow(len(queries))
-        ]:
+        narrow = [self._narrow] if self._launches_narrow(len(queries)) else []
+        for programs, options in self._wide, *narrow:
             launch(
                 _attention_kernel,
                 (programs,),
@@ -278,16 +277,7 @@ class PagedAttention(Attention):
                 **options,
             )
         grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
-        launch(
-            _merge_kernel,
-            grid,
-            *shared,
-            heads.query,
-            heads.dim,
-            self._dims,
-            4,
-            num_warps=1,
-        )
+        launch(_merge_kernel, grid, *shared, heads.query, heads.dim, self._dims, 4, num_warps=1)
         return result
 
     def _launches_narrow(self, tokens: int) -> bool:

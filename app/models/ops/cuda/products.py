@@ -34,10 +34,6 @@ class _Shape:
     library_heights: set[int] = field(default_factory=set)
     activated: dict[tuple[Activation, bool], Linear] = field(default_factory=dict)
 
-    def heights_among(self, row_counts: Sequence[int]) -> list[int]:
-        """Once the largest step has run, it is known that the head never sees a whole prompt."""
-        return [rows for rows in row_counts if rows <= (self.tallest or rows)]
-
 
 @dataclass(frozen=True)
 class Product:
@@ -75,10 +71,12 @@ class Products:
         return multiply
 
     def rehearse(self, row_counts: Sequence[int]) -> None:
+        """Call every kernel that these heights can need."""
+        heights = {min(rows, _SOME_ROWS_TILE.rows + 1) for rows in row_counts}
         for shape in self._shapes.values():
             weight = shape.weight
             products: list[Linear] = [Product(weight, shape.bias, shape), *shape.activated.values()]
-            for rows in shape.heights_among(row_counts):
+            for rows in heights:
                 for product in products:
                     product(weight.new_empty(rows, weight.shape[1]))
 
@@ -89,7 +87,8 @@ class Products:
         matmul.allow_bf16_reduced_precision_reduction = no_split_k
         matmul.allow_fp16_reduced_precision_reduction = no_split_k
         for shape in self._shapes.values():
-            heights = [rows for rows in shape.heights_among(row_counts) if rows > FEW_ROWS]
+            # Once the largest step has run, it is known that the head never sees a whole prompt.
+            heights = [rows for rows in row_counts if FEW_ROWS < rows <= (shape.tallest or rows)]
             _compare_with_library(shape, heights)
 
 
