@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -21,6 +23,20 @@ cli = typer.Typer(
 )
 for command in (serve, generate, quantize, bench):
     cli.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("tailrace"))
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -61,11 +62,17 @@ def assert_one_sentence(done, words):
         (["serve", "./no/such/folder", "--port", 0], "neither a folder nor a hub id"),
         (["serve", ROOT / "tests", "--port", 0], "has no config.json"),
         (["serve", "x", "--max-num-seqs", 0], "--max-num-seqs must be at least 1"),
+        (["serve", "x", "--port", 0, "--speculate", "./ngram"], "--speculate takes ngram or"),
         (["bench", "127.0.0.1", "--workload", "huge"], "no workload 'huge'"),
     ],
 )
 def test_mistakes(arguments, words):
     assert_one_sentence(run_cli(*arguments), words)
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert run_cli("--version").stdout == project["version"] + "\n"
 
 
 def test_a_taken_port_and_a_silent_one(tiny_folder):

@@ -66,7 +66,10 @@ class Launch:
         name = self._settings.speculate
         if not name or name == NGRAM:
             return None
-        return fetch_model(name, replace(self._settings, revision=None))
+        try:
+            return fetch_model(name, replace(self._settings, revision=None))
+        except StartupError as error:
+            raise StartupError(f"--speculate takes ngram or a draft model, and {error}") from None
 
     def _check_tokenizer(self, draft: Path) -> None:
         theirs = Tokenizer.load(draft, self._settings.trust_remote_code)
