@@ -1,5 +1,6 @@
 """Assembles the routes into an ASGI application."""
 
+import gc
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
@@ -38,6 +39,12 @@ def create_app(service: Service, settings: ServerSettings, tracer: "Tracer | Non
     # Outside FastAPI's own stack, so that even its answer to a fault carries the headers.
     traced = tracer.instrument(app, service.name) if tracer else app
     return LogRequests(allow_origins(traced, settings.origins))
+
+
+def calm_garbage_collector() -> None:
+    """Call it once start-up is over."""
+    gc.freeze()  # a full collection over start-up's objects would stall every stream
+    gc.set_threshold(20_000)  # a step of many streams makes more objects than the default
 
 
 def allow_origins(app: ASGIApp, origins: list[str]) -> ASGIApp:

@@ -22,7 +22,7 @@ from .json_limits import check_structure
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 16 * 2**20
-_INLINE_BYTES = 2**16  # larger bodies are parsed on a thread
+_INLINE_BYTES = 2**16
 
 
 class Schema(BaseModel):
@@ -90,9 +90,12 @@ async def read_with(request: Request, check: Callable[[Json], T]) -> T:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    if len(body) <= _INLINE_BYTES:
-        return check(parse(body))
-    return await asyncio.to_thread(lambda: check(parse(body)))
+    return await without_stalling(body, lambda: check(parse(body)))
+
+
+async def without_stalling(body: bytes | bytearray, parsing: Callable[[], T]) -> T:
+    """On a thread, if the body is large enough to hold up the event loop."""
+    return parsing() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(parsing)
 
 
 def parse(body: bytes | bytearray) -> Json:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import resource
 import signal
@@ -14,7 +13,7 @@ import uvicorn
 
 from ..config import ServerSettings
 from ..generation.service import Service
-from .application import create_app
+from .application import calm_garbage_collector, create_app
 
 if TYPE_CHECKING:
     from .spans import Tracer
@@ -68,8 +67,7 @@ async def serve(
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
     loop.add_signal_handler(signal.SIGINT, engine.cancel)
     _allow_many_connections()
-    gc.freeze()  # a full collection over start-up's objects would stall every stream
-    gc.set_threshold(20_000)  # a step of many streams makes more objects than the default
+    calm_garbage_collector()
     listener.listen(config.backlog)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("Serving %s at http://%s:%d", service.name, host, listener.getsockname()[1])

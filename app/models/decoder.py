@@ -139,11 +139,11 @@ class Decoder:
     def predict(self, states: Tensor) -> Tensor:
         """Logits for any rows of a pass's result, which it may overwrite."""
         attended, residual = states.tensor_split([self.heads.query * self.heads.dim], 1)
-        x, residual = self.layers[-1].finish(attended.contiguous(), residual.contiguous())
-        return self.logits(self.ops.norm(x, residual, self.final_norm)[0])
+        return self.logits(*self.layers[-1].finish(attended.contiguous(), residual.contiguous()))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(hidden)
+    def logits(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """From the last layer's output."""
+        return self.vocabulary.logits(self.ops.norm(x, residual, self.final_norm)[0])
 
 
 def _norm(spec: ModelSpec, weights: Weights, name: str) -> Norm:

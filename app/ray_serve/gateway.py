@@ -1,6 +1,5 @@
 """The application's one address. Ray's proxy routes before it has the body, so this reads it."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator
 from typing import Any
@@ -12,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
 from ..api.application import allow_origins
-from ..api.body import MAX_BODY_BYTES
+from ..api.body import MAX_BODY_BYTES, without_stalling
 from ..api.errors import error_response, last_events
 from ..api.request_log import ID_HEADER
 from ..errors import EngineError, OverloadedError, TailraceError
@@ -23,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _FORWARDED = ("type", "http_version", "method", "scheme", "headers", "client", "server")
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-_INLINE_BYTES = 2**16  # larger bodies are parsed on a thread
 
 
 class Gateway:
@@ -51,9 +49,7 @@ class Gateway:
     async def _key_of(self, body: bytes) -> str:
         if not self._routing_prefix or len(body) > MAX_BODY_BYTES:
             return ""
-        if len(body) <= _INLINE_BYTES:
-            return affinity_key(body, self._routing_prefix)
-        return await asyncio.to_thread(affinity_key, body, self._routing_prefix)
+        return await without_stalling(body, lambda: affinity_key(body, self._routing_prefix))
 
 
 async def _read_body(request: Request) -> bytes:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 from collections.abc import AsyncIterator
 from typing import Any
@@ -15,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Scope
 
 from .. import logs
-from ..api.application import create_app
+from ..api.application import calm_garbage_collector, create_app
 from ..api.tracing import open_tracing
 from ..config import EngineSettings, ServerSettings
 from ..errors import EngineError
@@ -47,7 +46,7 @@ class Replica:
             stack.callback(self._engine.cancel)
             stack.callback(asyncio.create_task(self._report(metrics)).cancel)
             self._cleanup = stack.pop_all()
-        gc.freeze()  # a full collection over start-up's objects would stall every stream
+        calm_garbage_collector()
 
     async def __del__(self) -> None:
         """Serve calls this on the replica's event loop, once the open requests have drained."""

@@ -164,10 +164,8 @@ class Calibration:
     def _perplexity(self, states: list[Tensor], texts: Tensor) -> float:
         device, losses = self._ops.device, []
         for state, text in zip(states, texts.to(device), strict=True):
-            hidden, _ = self._ops.norm(state[:-1].to(device), None, self._decoder.final_norm)
-            for rows, ids in zip(
-                hidden.split(_SCORED_ROWS), text[1:].split(_SCORED_ROWS), strict=True
-            ):
-                logits = self._decoder.logits(rows).float()
+            pieces = state[:-1].to(device).split(_SCORED_ROWS)
+            for rows, ids in zip(pieces, text[1:].split(_SCORED_ROWS), strict=True):
+                logits = self._decoder.logits(rows, None).float()
                 losses.append(F.cross_entropy(logits, ids, reduction="none"))
         return float(torch.cat(losses).mean().exp())
