@@ -45,8 +45,10 @@ class Background:
         """If the wait is interrupted, the work is cancelled."""
         try:
             return future.result()
-        except CancelledError:
-            raise EngineError(_CLOSED) from None
+        except (CancelledError, EngineError):
+            if self._closed:  # which of the two ends an open request is a matter of timing
+                raise EngineError(_CLOSED) from None
+            raise
         finally:
             future.cancel()
 

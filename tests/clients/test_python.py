@@ -82,7 +82,7 @@ def test_closing_ends_the_workers_and_open_streams(tiny_folder):
         next(pieces)
     assert not worker.is_running()
     for use in (lambda: list(pieces), lambda: llm.generate("x")):
-        with pytest.raises(TailraceError, match=r"closed|stopped"):
+        with pytest.raises(TailraceError, match="has been closed"):
             use()
 
 
