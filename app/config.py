@@ -11,6 +11,8 @@ import msgspec
 
 from .errors import StartupError
 
+_LARGEST = 2**31 - 1
+
 # The last four are TGI's spellings.
 Quantization = Literal[
     "int8", "nf4", "fp4", "fp8", "bitsandbytes", "bitsandbytes-nf4", "gptq", "awq"
@@ -62,6 +64,8 @@ class Settings:
             minimum = field.metadata["minimum"]
             if minimum is not None and value is not None and not value >= minimum:
                 raise StartupError(f"{name} must be at least {minimum}, not {value}.")
+            if minimum is not None and value is not None and value > _LARGEST:
+                raise StartupError(f"{name} must be at most {_LARGEST}, not {value}.")
             kind, *rest = typing.get_args(field.type) or [None]
             optional = type(None) in rest
             kind = kind if optional else field.type
@@ -140,6 +144,8 @@ class ServerSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.host:  # an unset shell variable would open the server on every interface
+            raise StartupError("--host is empty; give an address, or 0.0.0.0 for all of them.")
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise StartupError("--api-key must be printable ASCII with no spaces, and not empty.")
         for origin in self.origins:

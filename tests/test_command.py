@@ -11,13 +11,16 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 from tokenizers import Tokenizer
 
 from tailrace.config import EngineSettings
+from tailrace.errors import StartupError
 from tailrace.hub import fetch_model
 from tests.support import tiny
-from tests.support.server import GPT2, Server, run_cli
+from tests.support.offline import Offline
+from tests.support.server import GPT2, TAILRACE, Server, run_cli, wait_until
 
 ROOT = Path(__file__).parents[1]
 
@@ -62,6 +65,9 @@ def assert_one_sentence(done, words):
         (["serve", "./no/such/folder", "--port", 0], "neither a folder nor a hub id"),
         (["serve", ROOT / "tests", "--port", 0], "has no config.json"),
         (["serve", "x", "--max-num-seqs", 0], "--max-num-seqs must be at least 1"),
+        (["serve", "x", "--kv-cache-tokens", 2**64], "--kv-cache-tokens must be at most"),
+        (["serve", "x", "--drain-timeout", "inf"], "--drain-timeout must be at most"),
+        (["serve", "x", "--host", ""], "--host is empty"),
         (["serve", "x", "--port", 0, "--speculate", "./ngram"], "--speculate takes ngram or"),
         (["bench", "127.0.0.1", "--workload", "huge"], "no workload 'huge'"),
     ],
@@ -84,12 +90,35 @@ def test_a_taken_port_and_a_silent_one(tiny_folder):
         assert_one_sentence(run_cli("serve", tiny_folder, "--port", port), "--port")
 
 
+def test_a_port_is_held_while_loading_and_taken_over_from_a_past_server(tiny_folder):
+    with socket.create_server(("127.0.0.1", 0)) as past:
+        port = past.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):
+            past.accept()[0].close()  # whoever closes first keeps the port for a minute
+    command = [*TAILRACE, "serve", tiny_folder, "--port", str(port), "--device", "cpu"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+        try:
+            (worker,) = wait_until(first.children)
+            worker.suspend()
+            assert_one_sentence(run_cli("serve", tiny_folder, "--port", port), "--port")
+            worker.resume()
+            assert any("Serving" in line for line in first.stderr)
+        finally:
+            first.kill()
+
+
 def test_a_workers_refusal_reaches_the_user(tiny_model, tmp_path):
     tiny.edit_json(tiny.save(tiny_model, tmp_path) / "config.json", num_hidden_layers=3)
     done = run_cli(
         "serve", "--model-id", tmp_path, "--port", 0, "--num-shard", 2, "--device", "cpu"
     )
     assert_one_sentence(done, "lacks the tensor")
+
+
+def test_tables_that_outgrow_the_host_are_a_mistake_too(tiny_model, tmp_path):
+    tiny.edit_json(tiny.save(tiny_model, tmp_path) / "config.json", max_position_embeddings=2**17)
+    with pytest.raises(StartupError, match=r"does not fit.*--max-num-seqs"):
+        Offline(tmp_path, max_num_seqs=2**30)  # beyond the address space, so no host grants it
 
 
 @pytest.mark.parametrize(

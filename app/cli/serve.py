@@ -48,13 +48,15 @@ async def _run(
         from ..api.tracing import open_tracing
 
         with open_tracing() as tracer:
-            await http.serve(await launch.ready(), server, listener, tracer)
+            service = await launch.ready()
+            _share_port(listener, True)
+            await http.serve(service, server, listener, tracer)
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
     """Take the port before the model loads, so that a clash shows at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    _share_port(listener, True)
     try:
         listener.bind((settings.host, settings.port))
     except (OSError, OverflowError) as error:
@@ -63,4 +65,10 @@ def _bind(settings: ServerSettings) -> socket.socket:
             f"Cannot listen on {settings.host}:{settings.port} "
             f"({getattr(error, 'strerror', error)}); choose another --host or --port."
         ) from None
+    _share_port(listener, False)
     return listener
+
+
+def _share_port(listener: socket.socket, shared: bool) -> None:
+    """With a past server's last connections. Before `listen`, it would admit a rival too."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, shared)

@@ -34,7 +34,7 @@ class MemoryGauge:
         return StartupError(
             f"The model does not fit in the {self._free_at_start / GIB:.1f} GiB free on "
             f"{self._device}. {detail}: use more GPUs with --tensor-parallel-size, "
-            "a 16-bit --dtype, or a smaller model."
+            "a 16-bit --dtype, a lower --max-num-seqs or --max-model-len, or a smaller model."
         )
 
     def cache_blocks(self, runner: Runner) -> int:
@@ -79,6 +79,11 @@ class MemoryGauge:
         taken = self._free_at_start - free + CUDA_CONTEXT
         allowed = min(free, int(total * self._settings.gpu_memory_utilization) - taken)
         return allowed // self._sharers - forward - sampling - history - GRAPH_RESERVE
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch has no type for it."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
 
 
 def run_worst_steps(runner: Runner) -> None:

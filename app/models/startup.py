@@ -14,7 +14,7 @@ from .assembly import native_runner, read_config
 from .checkpoint import Checkpoint
 from .device import choose_dtype, choose_ops, join_group, open_device
 from .families import FAMILIES
-from .memory import MemoryGauge, run_worst_steps
+from .memory import MemoryGauge, is_out_of_memory, run_worst_steps
 from .ops.base import Ops
 from .quant.matrix import BITS
 from .quant.scheme import Scheme, choose_scheme
@@ -52,7 +52,9 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         ops.compile(runner.row_counts, partial(run_worst_steps, runner))
         ops.prepare(runner.row_counts)
         num_blocks = group.minimum(gauge.cache_blocks(runner))
-    except torch.OutOfMemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise gauge.too_large("It ran out while loading") from None
     if spec and start.rank == 0:
         _warn_of_unread(checkpoint)
