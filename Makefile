@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 .PHONY: serve test lint install
 
-serve: install
+serve: .venv/installed
 	$(BIN)/tailrace serve $(MODEL) $(ARGS)
 
 test: install
@@ -15,9 +15,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy app
 
-install: .venv/installed
+install: .venv/installed-dev
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --editable . $$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	touch $@
+
+.venv/installed-dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@ .venv/installed
