@@ -23,6 +23,13 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 16 * 2**20
 _INLINE_BYTES = 2**16
+# What an unsupported field may hold, since it asks for what happens anyway: this, or else false.
+_HARMLESS = {
+    "function_call": "none",
+    "include_reasoning": True,
+    "tool_choice": "none",
+    "verbosity": "medium",
+}
 
 
 class Schema(BaseModel):
@@ -39,9 +46,14 @@ class Schema(BaseModel):
         if not isinstance(data, dict):
             return data
         for name in cls.unsupported:
-            if data.get(name) is not False and data.get(name) not in (None, [], {}, "none"):
+            if name in data and not _is_harmless(name, data[name]):
                 raise RequestError(f"{name} is not supported.", name, "unsupported_parameter")
         return {key: value for key, value in data.items() if value is not None}
+
+
+def _is_harmless(name: str, value: object) -> bool:
+    usual = _HARMLESS.get(name, False)
+    return value in (None, [], {}) or (type(value) is type(usual) and value == usual)  # 0 == False
 
 
 S = TypeVar("S", bound=Schema)

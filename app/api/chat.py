@@ -44,7 +44,8 @@ class ChatRequest(GenerationRequest, Conversation):
     unsupported = (
         *GenerationRequest.unsupported,
         *Conversation.unsupported,
-        *("audio", "echo", "suffix", "web_search_options"),
+        *("audio", "echo", "include_reasoning", "reasoning_effort", "suffix"),
+        *("thinking_token_budget", "tool_prompt", "verbosity", "web_search_options"),
     )
 
     async def prepare(self, service: Service) -> tuple[list[Prompt], Options]:
@@ -60,7 +61,7 @@ class ChatRequest(GenerationRequest, Conversation):
         prompt = await service.prompts.encode(
             await self.render(service),
             add_special_tokens=self.add_special_tokens,
-            truncate=self.truncation(service.info.max_model_len),
+            truncate=self.truncation(service, options),
             param="messages",
         )
         ending = _ending(service, prompt)

@@ -42,7 +42,7 @@ class MessageRenderer:
             message["reasoning"] = reply.reasoning
         if calls := [call for call in reply.calls if self._parallel_calls or not call.index]:
             message["tool_calls"] = list(map(self._call, calls))
-        called = delta.finish_reason == "stop" and parser.call_count
+        called = delta.finish_reason == "stop" and parser.call_count and not parser.cut_short
         entry: Json = {
             "index": choice.index,
             "delta" if self._stream else "message": message,

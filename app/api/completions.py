@@ -48,7 +48,7 @@ class CompletionRequest(GenerationRequest):
             await service.prompts.encode(
                 prompt,
                 add_special_tokens=self.add_special_tokens,
-                truncate=self.truncation(service.info.max_model_len),
+                truncate=self.truncation(service, options),
                 suffix=self.suffix,
             )
             for prompt in given
@@ -71,7 +71,7 @@ class ChoiceRenderer:
     def __init__(self, body: CompletionRequest, tokenizer: Tokenizer) -> None:
         self._echo, self._return_ids = body.echo, body.return_token_ids
         self._with_logprobs = body.logprobs is not None
-        self._tokenizer = tokenizer
+        self._tokenizer, self._add_special_tokens = tokenizer, body.add_special_tokens
         self._echo_lengths: dict[Choice, int] = {}
 
     def __call__(self, choice: Choice) -> Json:
@@ -104,7 +104,12 @@ class ChoiceRenderer:
             # A BOS that the tokenizer added is a token, but no part of the text.
             if not special or tokenizer.pieces.label(token).strip() in (written or ""):
                 text += detokenizer.add(token)
-        return text + detokenizer.flush(), offsets
+        text += detokenizer.flush()
+        if written is None or text == written:
+            return text, offsets
+        # Tokens need not spell their text: SentencePiece drops a first space, and Qwen normalizes.
+        starts = tokenizer.starts(written, choice.prompt.token_ids, self._add_special_tokens)
+        return (written, starts) if starts else (text, offsets)
 
     def _logprobs(self, choice: Choice, delta: Delta, echo_offsets: list[int], shift: int) -> Json:
         tokens, entries = delta.token_ids, list[Logprobs | None](delta.logprobs)

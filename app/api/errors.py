@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from ..errors import OverloadedError, RequestError, TailraceError
+from ..errors import OverloadedError, RequestError, TailraceError, excerpt
 from .body import Json
 from .responses import DONE, event, json_response
 
@@ -82,7 +82,12 @@ def install_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def on_routing(request: Request, error: HTTPException) -> Response:
-        body = _body(error.status_code, error.detail)
+        path, message = excerpt(request.scope["path"]), error.detail
+        if error.status_code == 404:
+            message = f"There is no route {path}; /openapi.json lists them."
+        elif allowed := (error.headers or {}).get("Allow"):
+            message = f"The route {path} takes {allowed}, not {request.method}."
+        body = _body(error.status_code, message)
         return _response(request.scope, error.status_code, body, error.headers)
 
     @app.exception_handler(Exception)

@@ -1,8 +1,8 @@
 """The fields that ask for structured output."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ..errors import RequestError
 from ..text import constraints
@@ -39,6 +39,19 @@ class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_tgi_shape(cls, data: Any) -> Any:
+        """huggingface_hub rewrites a schema into this shape, where it would go unenforced."""
+        if isinstance(data, dict) and data.get("value"):
+            raise RequestError(
+                "response_format.value, which is TGI's shape, is not supported; "
+                "send the schema as structured_outputs.json.",
+                "response_format",
+                "unsupported_parameter",
+            )
+        return data
+
     def constraint(self) -> Constraint | None:
         if self.type == "text":
             return None
@@ -54,7 +67,12 @@ class StructuredOutputs(Schema):
     regex: Annotated[str, Field(min_length=1)] | None = None
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
 
-    unsupported = ("grammar", "structural_tag", "whitespace_pattern")
+    unsupported = (
+        "disable_additional_properties",
+        "grammar",
+        "structural_tag",
+        "whitespace_pattern",
+    )
 
     def constraint(self) -> Constraint:
         param = "structured_outputs"

@@ -80,6 +80,8 @@ class GenerationRequest(Schema):
         "logits_processors",
         "prompt_embeds",
         "prompt_logprobs",
+        "return_tokens_as_token_ids",
+        "structural_tag",
         "use_beam_search",
     )
 
@@ -107,15 +109,18 @@ class GenerationRequest(Schema):
             values["max_tokens"] = self.max_completion_tokens
         return Options(**values | route_options)
 
-    def truncation(self, max_len: int) -> int | None:
+    def truncation(self, service: Service, options: Options) -> int | None:
         """How many prompt tokens to keep. -1 keeps as many as leave room for the output."""
         if self.truncate_prompt_tokens == 0:
             raise RequestError(
                 "truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens"
             )
-        if self.truncate_prompt_tokens == -1:
-            return max(1, max_len - (self.max_completion_tokens or self.max_tokens or 1))
-        return self.truncate_prompt_tokens
+        if self.truncate_prompt_tokens != -1:
+            return self.truncate_prompt_tokens
+        if service.info.decoder_start is not None:  # the output has a context of its own
+            return service.info.max_model_len
+        output = options.fallback_max_tokens if options.max_tokens is None else options.max_tokens
+        return max(1, service.info.max_model_len - max(output or 1, options.min_tokens))
 
 
 _SHARED_FIELDS = GenerationRequest.model_fields.keys() & {

@@ -48,7 +48,7 @@ async def tokenize(request: Request) -> Response:
     """Turn text or a conversation into token ids. With `inputs`, the answer has TGI's shape."""
 
     def check(data: Json) -> TokenizeRequest | TokenizeChatRequest | TokenizeInputsRequest:
-        if "inputs" in data:
+        if data.get("inputs") is not None:
             use_tgi_errors(request.scope)
             return validate(data, TokenizeInputsRequest)
         if data.get("messages") is not None:

@@ -124,6 +124,8 @@ class Service:
             max_tokens = max(min(default, room), options.min_tokens, 1)
         if max_tokens > room:
             detail = f"the prompt has {length} and {excerpt(max_tokens)} more were asked for"
+            if self.info.decoder_start is not None:
+                detail = f"the output may have {room}, not {max_tokens}"
             raise too_long(detail, max_len, "max_tokens")
         if options.min_tokens > max_tokens:
             raise RequestError("min_tokens must be at most max_tokens.", "min_tokens")

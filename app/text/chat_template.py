@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,15 +21,31 @@ from .tool_prompt import Message, calls_as_text, describe_tools
 
 _CUT = "TAILRACE0CONTINUES0HERE"
 
+# A round trip with a tool, to see which parts of one a template writes.
+_TOOL_MARK, _CALL_MARK, _CALL_ID = "tailrace0tool", "tailrace0call", "tailrace0"
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+_TOOL = {"name": _TOOL_MARK, "description": "a", "parameters": _PARAMETERS | {"required": ["a"]}}
+_CALL = {"name": _TOOL_MARK, "arguments": {"a": _CALL_MARK}}
+_ROUND_TRIP: list[Message] = [
+    {"role": "user", "content": "a"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
+    },
+    {"role": "tool", "content": "a", "name": _TOOL_MARK, "tool_call_id": _CALL_ID},
+]
+
 
 class ChatTemplate:
     def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
         """`sources` has a `default`, and may have a `tool_use` for requests with tools."""
         self.source = sources["default"]
         self.thinks = THINK_END in self.source
-        self._special_tokens = special_tokens
-        self._plain = _Compiled(self.source)
-        self._with_tools = _Compiled(sources["tool_use"]) if "tool_use" in sources else self._plain
+        self._constants = special_tokens | {"documents": None}
+        self._plain = self._with_tools = _Compiled(self.source, self._constants)
+        if "tool_use" in sources:
+            self._with_tools = _Compiled(sources["tool_use"], self._constants)
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, given: str | None) -> "ChatTemplate | None":
@@ -53,7 +70,7 @@ class ChatTemplate:
             # The space after the mark shows whether the template trims a message.
             *earlier, last = messages
             messages = [*earlier, last | {"content": f"{last['content']}{_CUT} "}]
-        context = self._special_tokens | {"documents": None} | variables
+        context = self._constants | variables
         text = compiled.render(
             context
             | {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
@@ -70,9 +87,7 @@ class ChatTemplate:
 
 
 class _Compiled:
-    def __init__(self, source: str) -> None:
-        self.shows_tools = bool(re.search(r"\btools\b", source))
-        self.shows_calls = "tool_calls" in source
+    def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
         self.has_tool_role = bool(re.search(r"""['"]tool['"]""", source))
         try:
             self._template = _SANDBOX.from_string(source)
@@ -81,6 +96,19 @@ class _Compiled:
                 f"The chat template has a mistake on line {error.lineno} ({error.message}); "
                 "give a correct one with --chat-template."
             ) from None
+        # A mention is not enough: Phi-4-mini's drops the tools, and DeepSeek R1's the calls.
+        offer = self._trial(_ROUND_TRIP[:1], constants)
+        self.shows_tools = _TOOL_MARK in offer if offer else bool(re.search(r"\btools\b", source))
+        self.shows_calls = _CALL_MARK in self._trial(_ROUND_TRIP, constants)
+
+    def _trial(self, messages: list[Message], constants: Mapping[str, Any]) -> str:
+        """Empty if the template fails."""
+        tools = [{"type": "function", "function": _TOOL}]
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        try:
+            return self.render({**constants, **given})
+        except RequestError:
+            return ""
 
     def render(self, context: dict[str, Any]) -> str:
         try:

@@ -51,6 +51,7 @@ class ReplyParser:
     ) -> None:
         """`thinking`: the prompt has opened a thought. `forced_tool`: the text is its arguments."""
         self.call_count = 0
+        self.cut_short = False  # the text ended inside a call's arguments
         self._tools = tools
         self._text, self._ended = "", False
         self._passed = ""  # read since the last call or content; content, if no call follows
@@ -151,12 +152,13 @@ class ReplyParser:
             call = msgspec.json.decode(self._text[:end])
         except (msgspec.DecodeError, RecursionError):
             return False
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        name, arguments = call.get("name"), call.get("arguments") or call.get("parameters") or {}
         if not isinstance(name, str) or name not in self._tools:
             return False
         self._begin_call(name)
-        written = isinstance(arguments, str)
-        self._add_arguments(arguments if written else json.dumps(arguments, ensure_ascii=False))
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        self._add_arguments(arguments)
         self._text = self._text[end:]
         return True
 
@@ -176,6 +178,7 @@ class ReplyParser:
             self._add_arguments(self._text[:end])
             self._text = "" if end is None else self._text[end:]
             if end is not None or self._ended:
+                self.cut_short = end is None
                 return
             yield
 

@@ -103,6 +103,18 @@ class Tokenizer:
             del ids[: len(lead)]  # the text had written its own BOS
         return ids
 
+    def starts(self, text: str, ids: list[int], add_special_tokens: bool) -> list[int] | None:
+        """Where in the text each id starts, or None if they are not what `encode` makes of it."""
+        (encoding,) = self.backend.encode_batch([text], False, add_special_tokens)
+        if encoding.ids[-len(ids) :] != ids:
+            return None
+        starts, reached = [], 0
+        for start, end in encoding.offsets[-len(ids) :]:
+            # A token that the tokenizer added has no span, and a span may omit its first spaces.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts
+
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         kept = (
             [token for token in ids if token not in self.special_ids]

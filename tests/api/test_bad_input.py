@@ -55,6 +55,7 @@ BAD_FIELDS = [
     ({"suffix": "end"}, "suffix"),
     ({"use_beam_search": True}, "use_beam_search"),
     ({"prompt_logprobs": 0}, "prompt_logprobs"),
+    ({"return_tokens_as_token_ids": True}, "return_tokens_as_token_ids"),
 ]
 
 
@@ -110,8 +111,8 @@ def test_wrong_models_routes_and_methods(tiny_server):
     with pytest.raises(openai.NotFoundError) as raised:
         tiny_server.openai.completions.create(model="other", prompt="x")
     assert raised.value.code == "model_not_found"
-    refusal(tiny_server.http.get("/nothing"), 404)
-    refusal(tiny_server.http.get("/v1/completions"), 405)
+    assert "'/completions'" in refusal(tiny_server.http.post("/completions"), 404)["message"]
+    assert "takes POST" in refusal(tiny_server.http.get("/v1/completions"), 405)["message"]
 
 
 def test_bad_requests_leave_a_running_one_alone(tiny_server):

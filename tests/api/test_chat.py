@@ -85,6 +85,24 @@ def test_a_template_without_tools_is_told_of_them(smollm):
     assert "user\n<tool_response>\n20\n</tool_response>" in text
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m.tools }}{{ m.content }}",  # Phi-4-mini's kind
+        "{{ m.tool_calls if m.content is none else m.content }}",  # DeepSeek R1's
+        "{{ m.content }}{% for c in m.tool_calls %}{{ '' + c.function.arguments }}{% endfor %}",
+    ],
+    ids=range(3),
+)
+def test_a_template_that_only_mentions_tools_is_told_of_them_too(body):
+    def render(body):
+        template = ChatTemplate({"default": "{% for m in messages %}" + body + "{% endfor %}"}, {})
+        flags = {"add_generation_prompt": True, "continue_final_message": False}
+        return template.render(round_trip({"unit": "°C"}), TOOLS, {}, **flags)
+
+    assert render(body) == render("{{ m.content }}")
+
+
 def test_where_templates_come_from(tmp_path):
     def render(given=None, tools=None):
         template = ChatTemplate.load(tmp_path, Tokenizer.load(tmp_path), given)
@@ -126,18 +144,26 @@ def test_a_model_without_a_template_says_what_to_do(tiny_server):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "tool_choice", "'x'"),
         ({"tools": [{"type": "web_search"}]}, "tools", "function"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+        ({"reasoning_effort": "none"}, "reasoning_effort", "not supported"),
+        ({"include_reasoning": False}, "include_reasoning", "not supported"),
+        ({"response_format": {"type": "json_object", "value": {}}}, "response_format", "TGI"),
         (
             {"continue_final_message": True, "add_generation_prompt": True},
             "continue_final_message",
             "combined",
         ),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_refusals(chat_server, fields, param, cause):
     error = refusal(chat_server.http.post(CHAT, json={"messages": HELLO, "stream": True} | fields))
     assert error["param"] == param
     assert cause in error["message"]
+
+
+def test_a_refused_field_may_ask_for_what_happens_anyway(chat_server):
+    fields = {"include_reasoning": True, "function_call": "none", "echo": False, "functions": []}
+    assert chat_server.chat(HELLO, max_tokens=1, **fields)["message"]["role"] == "assistant"
 
 
 @pytest.mark.parametrize("think", [False, True])
@@ -194,6 +220,12 @@ def test_auto_reads_the_calls_that_a_model_writes(chat_server):
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Wait.", "tool_calls")
     assert call["function"] == {"name": "time", "arguments": '{"a": 1}'}
     assert "tool_calls" not in chat_server.chat(HELLO, tool_choice="none", **body)["message"]
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_whole(chat_server):
+    body = {"tools": TOOLS, "tool_choice": {"function": {"name": "heat"}}, "stop": "exact"}
+    choice = chat_server.chat(HELLO, chat_template_kwargs={"think": False}, **body)
+    assert choice["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize("variables", [{}, {"think": True}], ids=str)

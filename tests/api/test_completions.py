@@ -1,9 +1,11 @@
 """The shapes and rules of /v1/completions."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
+from tailrace.api.completions import CompletionRequest
 from tests.support import tiny
 from tests.support.server import Server
 
@@ -38,6 +40,21 @@ def test_every_form_of_prompt_gives_the_same_choices(tiny_server):
 )
 def test_prompt_ids(tiny_server, body, ids):
     assert tiny_server.choice(**body, **GREEDY)["prompt_token_ids"] == ids
+
+
+@pytest.mark.parametrize(
+    ("fields", "written"), [({}, 16), ({"max_tokens": 3}, 3), ({"min_tokens": 20}, 20)], ids=str
+)
+def test_truncation_to_fit_leaves_room_for_the_output(tiny_server, fields, written):
+    body = {"prompt": "a" * 2000, "truncate_prompt_tokens": -1, "ignore_eos": True}
+    usage = tiny_server.complete(**body, **fields)["usage"]
+    assert (usage["completion_tokens"], usage["total_tokens"]) == (written, 1024)
+
+
+def test_an_encoder_keeps_its_whole_context_whatever_the_output():
+    body = CompletionRequest(prompt="x", max_tokens=400, truncate_prompt_tokens=-1)
+    service = SimpleNamespace(info=SimpleNamespace(decoder_start=0, max_model_len=512))
+    assert body.truncation(service, body.options()) == 512
 
 
 def test_choices_are_numbered_by_prompt_then_sample(tiny_server):
@@ -166,6 +183,11 @@ def test_echo_scores_the_prompt_with_no_output(tiny_server):
         assert top[token] == value
         assert len(top) in (20, 21)
         assert all(map(math.isfinite, top.values()))
+
+
+def test_echo_gives_the_prompt_as_it_was_written(tiny_server):
+    choice = tiny_server.choice(prompt="é<s>b", max_tokens=1, echo=True, logprobs=0, **only(97))
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("é<s>ba", [0, 0, 0, 1, 4, 5])
 
 
 def test_logprobs_ignore_temperature_bias_and_penalties(tiny_server):

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 from huggingface_hub import InferenceClient
-from huggingface_hub.errors import ValidationError
+from huggingface_hub.errors import BadRequestError, ValidationError
 
 from tests.support import tiny
 from tests.support.server import read_events
@@ -130,3 +130,13 @@ def test_errors_have_tgis_shape(tiny_server, path, body, cause):
     response = tiny_server.http.post(path, json={"inputs": "x"} | body)
     assert (response.status_code, response.json()["error_type"]) == (422, "validation")
     assert cause in response.json()["error"]
+
+
+def test_the_schema_of_a_chat_is_enforced_or_refused(client, smollm):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "model": smollm.name}
+    schema = {"const": {"a": 1}}
+    named = {"type": "json_schema", "json_schema": {"name": "one", "schema": schema}}
+    with pytest.raises(BadRequestError, match="structured_outputs"):
+        client.chat_completion(**chat, response_format=named)
+    reply = client.chat_completion(**chat, extra_body={"structured_outputs": {"json": schema}})
+    assert json.loads(reply.choices[0].message.content) == {"a": 1}

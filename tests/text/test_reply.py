@@ -27,6 +27,8 @@ CALLS = {
         [WEATHER],
     ),
     "hermes, no arguments": ('<tool_call>{"name": "time"}</tool_call>', "", [TIME]),
+    "hermes, null arguments": ('<tool_call>{"name": "time", "arguments": null}', "", [TIME]),
+    "hermes, blank arguments": ('<tool_call>{"name": "time", "arguments": ""}', "", [TIME]),
     "hermes, a brace short": (f"<tool_call>{CALL[:-1]}\n</tool_call>", "", [WEATHER]),
     "hermes, cut short": ("<tool_call>" + CALL[:38], "", [("weather", '{"cit')]),
     "llama": (f'{{"name": "weather", "parameters": {OSLO}}}', "", [WEATHER]),

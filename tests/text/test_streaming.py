@@ -112,3 +112,12 @@ def test_only_what_may_start_a_stop_string_is_held_back(pieces, stops):
         held = next((tail for tail in tails if any(s.startswith(tail) for s in stops)), "")
         assert shown + held == seen
     assert not any(stop in shown for stop in stops)
+
+
+def test_tokens_are_found_in_the_text_as_written(tokenizer):
+    text = " the  e\u0301nd of it"
+    ids = tokenizer.encode(text)
+    starts = tokenizer.starts(text, ids, add_special_tokens=True)
+    assert (len(starts), starts[0], starts) == (len(ids), 0, sorted(starts))
+    assert text.index(" of") in starts
+    assert tokenizer.starts("other", ids, add_special_tokens=True) is None
