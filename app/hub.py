@@ -56,7 +56,8 @@ def _download(model: str, revision: str | None, extras: tuple[str, ...]) -> Path
     except errors.RepositoryNotFoundError:
         problem = "is not a folder and not on the hub: check the spelling, or set HF_TOKEN"
     except Exception as error:  # offline, refused or cut off: the client raises many types
-        if cached := _cached_folder(model, revision):
+        # The weights come last, so a download that was cut off leaves a folder without them.
+        if (cached := _cached_folder(model, revision)) and _holds_weights(cached):
             return cached
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         problem = (
@@ -105,9 +106,11 @@ def _download_needed_files(model: str, revision: str | None, extras: tuple[str, 
 
 def _holds_weights(folder: Path) -> bool:
     for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return True
         if (index := folder / (name + INDEX_SUFFIX)).exists():
             return all((folder / shard).exists() for shard in shard_names(index))
-    return any((folder / name).exists() for name in WEIGHT_FILES)
+    return bool(quantizer_weight_file([file.name for file in folder.iterdir()]))
 
 
 def _cached_folder(model: str, revision: str | None) -> Path | None:

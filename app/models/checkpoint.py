@@ -86,4 +86,12 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
-    return dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
+    stored = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    if not isinstance(stored, dict):
+        raise pickle.UnpicklingError
+    tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+    for name, value in stored.items():
+        # Old bitsandbytes names an int8 layout in words. New ones store 0 for plain rows.
+        if isinstance(value, str) and name.endswith(".weight_format"):
+            tensors[name] = torch.tensor(value != "row")
+    return tensors

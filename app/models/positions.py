@@ -22,23 +22,27 @@ class Rope:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
 
 
-def read_rope(config: ModelConfig, head_dim: int, rotated_share: float | None = None) -> Rope:
-    """`rotated_share` is the default of a family that can rotate just part of each head."""
+def read_rope(config: ModelConfig, head_dim: int, partial: bool = False) -> Rope:
+    """`partial` is for a family that can rotate just part of each head."""
     nested = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
-    if not isinstance(nested, dict):
-        config.refuse("rope_scaling", nested)
+    if not isinstance(nested, dict) or any(isinstance(part, dict) for part in nested.values()):
+        config.refuse("rope_scaling" if config.has("rope_scaling") else "rope_parameters", nested)
     rope = ModelConfig(config.values | nested)
-    share = rope.number("partial_rotary_factor", "rotary_pct", default=rotated_share or 1.0)
+    if config.has(key := "original_max_position_embeddings"):  # the one outer key that wins
+        rope.values[key] = config.values[key]
+    share = rope.number("partial_rotary_factor", default=1.0)
     dims = int(head_dim * share)
-    if dims % 2 or not 0 < dims <= head_dim or (share != 1 and not rotated_share):
+    if dims % 2 or not 0 < dims <= head_dim or (share != 1 and not partial):
         config.refuse("partial_rotary_factor", share)
-    theta = rope.number("rope_theta", "rotary_emb_base", default=10000.0)
+    theta = rope.number("rope_theta", default=10000.0)
     frequencies = 1.0 / theta ** (torch.arange(0, dims, 2).float() / dims)
     match kind := ModelConfig(nested).text("rope_type", "type", default="default"):
         case "default":
             return Rope(frequencies)
         case "linear":
-            return Rope(frequencies / rope.number("factor"))
+            # Vicuna-16k states its length here, and keeps Llama's in max_position_embeddings.
+            reach = int(rope.number("max_sequence_length", default=0))
+            return Rope(frequencies / rope.number("factor"), reach=reach)
         case "llama3":
             return _llama3(rope, frequencies)
         case "yarn":

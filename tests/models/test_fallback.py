@@ -1,20 +1,26 @@
 """Models that run through transformers' own code."""
 
 import pytest
+import torch
+import transformers
 
+from tests.models.test_refusals import assert_refused
 from tests.support import tiny
-from tests.support.offline import Offline, logprob_errors
+from tests.support.offline import Offline, logprob_errors, reference_logprobs
 from tests.support.server import Server, run_cli
-from tests.support.variants import LLAMA, PROMPTS
+from tests.support.variants import LLAMA, PROMPTS, edit_tensors
 
 SIZES = LLAMA | {"head_dim": 8, "pad_token_id": 0}
 OPT = {"hidden_size": 48, "ffn_dim": 88, "num_hidden_layers": 2, "num_attention_heads": 6}
+GEMMA4 = SIZES | {"sliding_window": 21, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 MODELS = {  # config, and whether it batches
     "opt": (OPT | {"word_embed_proj_dim": 32}, True),
     "phi3": (SIZES | {"sliding_window": 21}, True),
     "cohere": (SIZES, True),  # scales its logits
     "mixtral": (SIZES | {"num_local_experts": 3}, True),
     "gemma2": (SIZES | {"sliding_window": 21}, False),  # caps its attention scores
+    "gemma4_text": (GEMMA4, False),  # its layers differ in their heads
     "gptj": ({"n_embd": 48, "n_head": 6, "n_layer": 2, "rotary_dim": 4}, False),
     "mamba": ({"hidden_size": 48, "num_hidden_layers": 2, "state_size": 4}, False),
 }
@@ -31,6 +37,43 @@ def test_logprobs_match_transformers(model_type, tmp_path, caplog):
     for score in (True, False):
         for prompt, output in zip(prompts, engine.run(prompts, 6, score), strict=True):
             assert logprob_errors(model, prompt, output).max() < 1e-3
+
+
+def test_longrope_changes_its_frequencies_in_the_middle_of_an_answer(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 4.0, 5.0]}
+    lengths = {"original_max_position_embeddings": 39, "rope_parameters": rope}
+    model, prompt = tiny.random_model("phi3", **SIZES | lengths), PROMPTS[2]
+    [output] = Offline(tiny.save(model, tmp_path)).run([prompt], 6)
+    for count, entry in enumerate(output.logprobs, 1):
+        wanted = reference_logprobs(model, prompt, output.tokens[:count])[-1]
+        assert abs(entry.chosen - wanted[output.tokens[count - 1]]) < 1e-3
+
+
+@pytest.mark.parametrize("settings", [None, {"quant_method": "fp8"}], ids=str)
+def test_scales_that_transformers_would_drop_are_refused(settings, tmp_path):
+    def to_fp8(tensors):
+        scale = tensors[name].abs().max() / 448
+        codes = (tensors[name] / scale).to(torch.float8_e4m3fn)
+        return tensors | {name: codes, f"{name}_scale": scale}
+
+    name = "model.layers.1.mlp.up_proj.weight"
+    edit_tensors(tiny.save(tiny.random_model("cohere", **SIZES), tmp_path), to_fp8)
+    tiny.edit_json(tmp_path / "config.json", quantization_config=settings)
+    assert_refused(tmp_path, f"ignore the tensor {name}_scale")
+
+
+def test_bert_is_served_only_as_a_decoder(tmp_path):
+    model = tiny.random_model("bert", **LLAMA, is_decoder=True)
+    [output] = Offline(tiny.save(model, tmp_path)).run([PROMPTS[2]], 3, score=True)
+    assert logprob_errors(model, PROMPTS[2], output).max() < 1e-3
+    tiny.edit_json(tmp_path / "config.json", ["is_decoder"])
+    assert_refused(tmp_path, "neither a causal language model")
+
+
+def test_a_model_whose_code_fails_is_refused(tmp_path, monkeypatch):
+    tiny.save(tiny.random_model("cohere", **SIZES), tmp_path)
+    monkeypatch.setattr(transformers.CohereModel, "forward", lambda self, **_: self.seen_tokens)
+    assert_refused(tmp_path, "cannot run this model: 'CohereModel' object has no attribute")
 
 
 REMOTE_CODE = """

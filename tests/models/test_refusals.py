@@ -35,6 +35,10 @@ def assert_refused(folder, words, **settings):
         ("llama", {"model_type": "vit"}, "neither a causal language model"),
         ("llama", {"model_type": "granite", "num_hidden_layers": 3}, "lacks the tensor"),
         ("llama", {"model_type": "granite", "intermediate_size": 90}, "has shape"),
+        ("llama", {"model_type": "gemma3_text", "use_bidirectional_attention": True}, "a causal"),
+        ("qwen3", {"is_causal": False}, "is_causal to False"),
+        ("qwen3", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"tie_word_embeddings": False}, "lm_head.weight"),
@@ -52,7 +56,7 @@ def test_a_config_that_does_not_fit(tmp_path, variant, changes, words):
     [
         ({"max_model_len": 2000}, "reaches only 1024"),
         ({"max_model_len": 500, "kv_cache_tokens": 64}, "only 64 tokens"),
-        ({"kv_cache_tokens": 10**13}, "lower --kv-cache-tokens"),
+        ({"kv_cache_tokens": 2 * 10**9}, "lower --kv-cache-tokens"),
         ({"attention": "flash-attn"}, "needs a GPU"),
     ],
 )
@@ -90,6 +94,16 @@ def test_a_pickle_cannot_run_code(tiny_model, tmp_path):
     torch.save({"weight": Trap()}, tmp_path / "pytorch_model.bin")
     assert_refused(tmp_path, "more than tensors")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [({"step": 3, "model": {}}, "lacks the tensor"), (torch.ones(3), "more than tensors")],
+)
+def test_a_pickle_that_is_no_state_dict(tiny_model, tmp_path, content, words):
+    (tiny.save(tiny_model, tmp_path) / "model.safetensors").unlink()
+    torch.save(content, tmp_path / "pytorch_model.bin")
+    assert_refused(tmp_path, words)
 
 
 def test_unused_tensors_are_reported(tiny_model, tmp_path, caplog):

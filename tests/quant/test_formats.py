@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tailrace.errors import StartupError
 from tests.quant import foreign
@@ -112,6 +113,19 @@ def test_bitsandbytes(name, family, tmp_path, pool, caplog):
     model = foreign.bnb(VARIANTS[family].save(source), source, folder, **BNB[name])
     assert_matches(model, folder, pool)
     assert "no use for" not in caplog.text
+
+
+def test_the_pickles_that_old_bitsandbytes_wrote(tmp_path):
+    source, folder = tmp_path / "source", tmp_path / "packed"
+    model = foreign.bnb(foreign.LLAMA.save(source), source, folder, **BNB["int8"])
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    layouts = [name.replace("SCB", "weight_format") for name in tensors if name.endswith("SCB")]
+    torch.save(tensors | dict.fromkeys(layouts, "row"), folder / "pytorch_model.bin")
+    assert_matches(model, folder)
+    torch.save(tensors | dict.fromkeys(layouts, "col_ampere"), folder / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="tiled for one GPU"):
+        Offline(folder)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Serves any other causal model through transformers' own code."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -16,12 +16,14 @@ from ..model_config import ModelConfig
 from ..ops.base import Ops
 from ..quant.scheme import Scheme
 from ..runner import Runner
+from .common import first_line
 from .packed import try_packed
 from .sequential import SequentialRunner
 
 log = logging.getLogger(__name__)
 
 _LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
+_SCALES = "weight_scale", "weight_scale_inv", "SCB"
 
 
 def load_fallback(
@@ -88,8 +90,7 @@ def _load(start: Start, config: ModelConfig, ops: Ops, scheme: Scheme) -> Any:
                 else "a newer transformers may"
             )
             raise StartupError(f"Neither Tailrace nor transformers knows {model_type!r}: {cure}.")
-        causal = transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if not causal or config.flag("is_encoder_decoder"):
+        if not _is_causal(config):
             raise StartupError(f"{model_type!r} is neither a causal language model nor T5.")
     options = _quantization_options(config, ops, scheme)
     try:
@@ -102,7 +103,7 @@ def _load(start: Start, config: ModelConfig, ops: Ops, scheme: Scheme) -> Any:
             **options,
         )
     except Exception as error:
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        cause = first_line(error)
         raise StartupError(f"transformers cannot load this {model_type} model: {cause}") from None
     if found["missing_keys"]:
         raise StartupError(f"The checkpoint lacks the tensor {min(found['missing_keys'])}.")
@@ -111,7 +112,33 @@ def _load(start: Start, config: ModelConfig, ops: Ops, scheme: Scheme) -> Any:
         raise StartupError(
             f"The tensor {name} has shape {list(stored)}, but config.json implies {list(wanted)}."
         )
+    _refuse_dropped_scales(model, found["unexpected_keys"])
     return (model if options else model.to(ops.device)).eval()
+
+
+def _is_causal(config: ModelConfig) -> bool:
+    """AutoModelForCausalLM also loads BERT and models for embeddings, whose tokens see ahead."""
+    kind = transformers.CONFIG_MAPPING[config.text("model_type")]
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.flag("is_decoder", "causal"):
+        return False
+    return (
+        kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and config.flag("is_causal", default=True)
+        and config.values.get("use_bidirectional_attention") not in (True, "all")
+        and not config.flag("is_encoder_decoder")
+    )
+
+
+def _refuse_dropped_scales(model: Any, unread: Iterable[str]) -> None:
+    """transformers takes the codes of a format that it does not know for the weights themselves."""
+    modules = dict(model.named_modules())
+    for name in sorted(unread):
+        module, _, part = name.rpartition(".")
+        if part in _SCALES and module in modules:
+            raise StartupError(
+                f"transformers would ignore the tensor {name}, so it cannot read this quantized "
+                "checkpoint; use the original one."
+            )
 
 
 def _quantization_options(config: ModelConfig, ops: Ops, scheme: Scheme) -> dict[str, Any]:

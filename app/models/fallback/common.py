@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...errors import StartupError
 from ...protocol import Admission, Progress, Sampling, StepPlan
 from ..ops.base import Ints, Limits, Ops
 from ..runner import Runner
@@ -59,8 +60,17 @@ class FallbackRunner(Runner):
         return bool(error < max(1e-3, 16 * torch.finfo(self.ops.dtype).eps))
 
     def plain_logits(self, token_ids: Tensor) -> Tensor:
-        logits: Tensor = self.model(input_ids=token_ids, use_cache=False).logits
+        try:
+            logits: Tensor = self.model(input_ids=token_ids, use_cache=False).logits
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # often shipped code that was written for an older transformers
+            raise StartupError(f"transformers cannot run this model: {first_line(error)}") from None
         return logits
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
 
 
 def wanted_counts(plan: StepPlan) -> Ints:

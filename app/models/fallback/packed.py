@@ -25,6 +25,8 @@ class _UnsuitableError(Exception):
 
 def try_packed(model: Any, ops: Ops, limits: Limits, tokenizer_size: int) -> "PackedRunner | None":
     config = model.config.get_text_config()
+    if getattr(config, "is_heterogeneous", False):  # the paged cache has one shape for all layers
+        return None
     layer_types = set(getattr(config, "layer_types", None) or ())
     ropes = str(getattr(config, "rope_parameters", None))
     # These show only in long texts, so the trial run would miss them.

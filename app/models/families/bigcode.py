@@ -12,6 +12,9 @@ def has_split_attention(config: ModelConfig) -> bool:
 
 
 def spec(config: ModelConfig) -> ModelSpec:
+    if config.text("model_type") == "gpt_bigcode":  # which has no such option, unlike gpt2
+        plain = config.values | {"scale_attn_by_inverse_layer_idx": False}
+        config = ModelConfig(plain, config.tensor_names)
     base, split = gpt2.spec(config, "gelu_pytorch_tanh"), has_split_attention(config)
     architectures = [config.text("model_type"), *(config.values.get("architectures") or ())]
     return replace(

@@ -22,7 +22,7 @@ def spec(config: ModelConfig) -> ModelSpec:
     config.forbid("apply_residual_connection_post_layernorm")
     width, heads = (
         config.size("n_embed", "hidden_size"),
-        config.size("n_head", "num_attention_heads"),
+        config.size("num_attention_heads", "n_head"),
     )
     return ModelSpec(
         names=NAMES,
@@ -30,7 +30,7 @@ def spec(config: ModelConfig) -> ModelSpec:
         max_positions=config.size("seq_length", default=2048),
         width=width,
         mlp_width=4 * width,
-        layers=config.size("n_layer", "num_hidden_layers"),
+        layers=config.size("num_hidden_layers", "n_layer"),
         heads=heads,
         kv_heads=heads,
         head_dim=width // heads,

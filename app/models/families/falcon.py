@@ -25,10 +25,12 @@ def spec(config: ModelConfig) -> ModelSpec:
     else:
         kv_heads = 1 if config.flag("multi_query", default=True) else heads
         names = _ONE_NORM if parallel else _SEQUENTIAL
+    rope = None if alibi else read_rope(config, width // heads)
+    length = config.size("max_position_embeddings", default=2048)
     return ModelSpec(
         names=names,
         vocab_size=config.size("vocab_size"),
-        max_positions=config.size("max_position_embeddings", default=2048),
+        max_positions=max(length, rope.reach) if rope else length,
         width=width,
         mlp_width=config.size("ffn_hidden_size", default=4 * width),
         layers=config.size("num_hidden_layers", "n_layer"),
@@ -43,7 +45,7 @@ def spec(config: ModelConfig) -> ModelSpec:
         out_bias=bias,
         mlp_bias=bias,
         parallel_residual=parallel,
-        rope=None if alibi else read_rope(config, width // heads),
+        rope=rope,
         alibi="falcon" if alibi else None,
         qkv_interleaved=True,
     )

@@ -21,8 +21,8 @@ NAMES = TensorNames(
 def spec(config: ModelConfig, activation: str = "gelu_new") -> ModelSpec:
     config.forbid("add_cross_attention")
     width = config.size("n_embd", "hidden_size", default=768)
-    heads = config.size("n_head", "num_attention_heads", default=12)
-    layers = config.size("n_layer", "num_hidden_layers", default=12)
+    heads = config.size("num_attention_heads", "n_head", default=12)
+    layers = config.size("num_hidden_layers", "n_layer", default=12)
     scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", default=True) else 1.0
     shrinks = config.flag("scale_attn_by_inverse_layer_idx")
     return ModelSpec(

@@ -19,6 +19,9 @@ NAMES = TensorNames(
 
 
 def spec(config: ModelConfig) -> ModelSpec:
+    config.forbid("per_layer_config")
+    if not config.flag("is_causal", default=True):  # a model for embeddings
+        config.refuse("is_causal", False)
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim", default=width // heads)
     rope = read_rope(config, head_dim)

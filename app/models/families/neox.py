@@ -1,5 +1,7 @@
 """GPT-NeoX and Pythia."""
 
+from dataclasses import replace
+
 from ..model_config import ModelConfig
 from ..positions import read_rope
 from ..spec import ModelSpec, TensorNames, read_activation
@@ -21,10 +23,16 @@ NAMES = TensorNames(
 
 def spec(config: ModelConfig) -> ModelSpec:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    outer = {  # transformers reads these two under their old names only
+        "rope_theta": config.number("rotary_emb_base", default=10000.0),
+        "partial_rotary_factor": config.number("rotary_pct", default=0.25),
+    }
+    rope = read_rope(ModelConfig(config.values | outer), width // heads, partial=True)
+    renamed = "lm_head.weight" in config.tensor_names  # as a state dict of transformers 5 has it
     return ModelSpec(
-        names=NAMES,
+        names=replace(NAMES, head="lm_head") if renamed else NAMES,
         vocab_size=config.size("vocab_size"),
-        max_positions=config.size("max_position_embeddings", default=2048),
+        max_positions=max(config.size("max_position_embeddings", default=2048), rope.reach),
         width=width,
         mlp_width=config.size("intermediate_size"),
         layers=config.size("num_hidden_layers"),
@@ -39,6 +47,6 @@ def spec(config: ModelConfig) -> ModelSpec:
         out_bias=config.flag("attention_bias", default=True),
         mlp_bias=True,
         parallel_residual=config.flag("use_parallel_residual", default=True),
-        rope=read_rope(config, width // heads, rotated_share=0.25),
+        rope=rope,
         qkv_interleaved=True,
     )
