@@ -43,7 +43,7 @@ class ResponseFormat(Schema):
     @classmethod
     def _refuse_tgi_shape(cls, data: Any) -> Any:
         """huggingface_hub rewrites a schema into this shape, where it would go unenforced."""
-        if isinstance(data, dict) and data.get("value"):
+        if isinstance(data, dict) and data.get("value") is not None:
             raise RequestError(
                 "response_format.value, which is TGI's shape, is not supported; "
                 "send the schema as structured_outputs.json.",

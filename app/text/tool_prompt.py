@@ -35,8 +35,9 @@ def calls_as_text(messages: list[Message], keep_role: bool) -> list[Message]:
 
 
 def _with_calls(message: Message) -> Message:
+    plain = dict(message)  # without the calls, on which the template may fail
     calls = [
         f"{CALL_START}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_END}"
-        for call in message.get("tool_calls", ())
+        for call in plain.pop("tool_calls", ())
     ]
-    return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    return plain | {"content": "\n".join(filter(None, [message["content"], *calls]))}
