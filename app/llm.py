@@ -1,5 +1,6 @@
 """The engine in your own process."""
 
+import atexit
 import dataclasses
 import logging
 import os
@@ -49,10 +50,12 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         _log_to_stderr_unless_configured()
         self._background = Background(os.fspath(model), EngineSettings.from_options(settings))
-        self._close = weakref.finalize(self, self._background.close)  # at exit, at the latest
+        self._close = weakref.finalize(self, self._background.close)
+        atexit.register(self._close)  # ahead of Ray's hook, which would end the ranks noisily
 
     def close(self) -> None:
         """End the workers."""
+        atexit.unregister(self._close)
         self._close()
 
     def __enter__(self) -> Self:

@@ -40,6 +40,8 @@ class RayExecutor:
         self._group = ray.util.placement_group(places, strategy="PACK")
 
     def start_ranks(self) -> Ranks:
+        if not ray.is_initialized():  # Ray would start anew, without the placement group
+            raise StartupError("This program has shut Ray down; close the model first.")
         hosts = [
             ray.remote(RankHost)
             .options(
@@ -54,7 +56,7 @@ class RayExecutor:
         return RayRanks(hosts, f"{self._cpus} CPU" + " and 1 GPU" * self._gpus)
 
     def close(self) -> None:
-        if ray.is_initialized():  # at exit, Ray may have left first
+        if ray.is_initialized():  # the program may have shut Ray down first
             ray.util.remove_placement_group(self._group)
 
 

@@ -71,7 +71,7 @@ class RayRanks(Ranks):
             self._stopping = [host.stop.remote() for host in self._hosts]
 
     def reap(self) -> None:
-        if ray.is_initialized():  # at exit, Ray may have left first
+        if ray.is_initialized():  # the program may have shut Ray down first
             ray.wait(self._stopping, num_returns=len(self._stopping), timeout=_STOP_SECONDS)
             for host in self._hosts:
                 ray.kill(host)
@@ -116,8 +116,14 @@ class RayRanks(Ranks):
         return replace(self._start, folder=folder, settings=settings)
 
     async def _report_loss(self, rank: int) -> None:
+        ending = self._exits[rank]
+        while not ending.done():
+            if not ray.is_initialized():  # its futures then never finish
+                self.inbox.put_nowait(Failed(f"Worker {rank} was lost (Ray was shut down)."))
+                return
+            await asyncio.wait([ending], timeout=1)
         try:
-            self.inbox.put_nowait(describe_exit(rank, await self._exits[rank]))
+            self.inbox.put_nowait(describe_exit(rank, ending.result()))
         except RayError as error:
             self.inbox.put_nowait(Failed(f"Worker {rank} was lost ({_summary(error)})."))
 

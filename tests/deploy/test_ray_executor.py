@@ -117,15 +117,42 @@ def test_a_folder_that_one_node_lacks(cluster, tiny_folder):
 
 def test_the_python_class(cluster, tiny_folder, expected):
     script = f"""
+import atexit, sys, weakref
+weakref.finalize(sys, int)  # finalizers now run after Ray's own hook, as in most programs
+import ray
 from tailrace import LLM
+
+@atexit.register
+def just_before_ray_leaves():
+    states = {{group["state"] for group in ray.util.placement_group_table().values()}}
+    print("Places:", *states, file=sys.stderr)
+
 model = {str(tiny_folder)!r}
 llm = LLM(model, executor="ray", tensor_parallel_size=2, speculate=model)
 print(llm.generate({BODIES[0]["prompt"]!r}, seed=0, max_tokens=20, ignore_eos=True)[0].token_ids)
 """
     done = cluster.head.run(sys.executable, "-c", script)
     assert done.returncode == 0, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    assert "Places: REMOVED\n" in done.stderr
     assert json.loads(done.stdout) == [token for token, _ in expected[0][:20]]
+    wait_until(lambda: not any(node.workers for node in cluster.nodes))
+
+
+def test_a_program_that_shuts_ray_down_under_its_model(cluster, tiny_folder):
+    script = f"""
+import ray, tailrace
+with tailrace.LLM({str(tiny_folder)!r}, executor="ray") as llm:
+    ray.shutdown()
+    try:
+        while True:  # the rank may outlast Ray for a moment
+            llm.generate("a", max_tokens=1)
+    except tailrace.TailraceError as error:
+        print(error, ray.is_initialized())
+"""
+    done = cluster.head.run(sys.executable, "-c", script)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.stdout.endswith("close the model first. False\n")
     wait_until(lambda: not any(node.workers for node in cluster.nodes))
 
 
