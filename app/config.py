@@ -62,10 +62,11 @@ class Settings:
         for field in dataclasses.fields(self):
             value, name = getattr(self, field.name), flag_name(field.name)
             minimum = field.metadata["minimum"]
-            if minimum is not None and value is not None and not value >= minimum:
-                raise StartupError(f"{name} must be at least {minimum}, not {value}.")
-            if minimum is not None and value is not None and value > _LARGEST:
-                raise StartupError(f"{name} must be at most {_LARGEST}, not {value}.")
+            if minimum is not None and value is not None:
+                if not value >= minimum:
+                    raise StartupError(f"{name} must be at least {minimum}, not {value}.")
+                if value > _LARGEST:
+                    raise StartupError(f"{name} must be at most {_LARGEST}, not {value}.")
             kind, *rest = typing.get_args(field.type) or [None]
             optional = type(None) in rest
             kind = kind if optional else field.type

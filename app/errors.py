@@ -44,3 +44,8 @@ def excerpt(value: object, length: int = 80) -> str:
     """Quote a client's value for a message: escaped, and short however long it was."""
     shown = repr(value)
     return shown if len(shown) <= length else shown[:length] + "..."
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, short enough for one sentence. Some have no message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -8,7 +8,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from .config import EngineSettings
-from .errors import StartupError
+from .errors import StartupError, first_line
 from .model_files import (
     INDEX_SUFFIX,
     QUANTIZER_FILES,
@@ -59,9 +59,8 @@ def _download(model: str, revision: str | None, extras: tuple[str, ...]) -> Path
         # The weights come last, so a download that was cut off leaves a folder without them.
         if (cached := _cached_folder(model, revision)) and _holds_weights(cached):
             return cached
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         problem = (
-            f"is not a folder or in the cache, and could not be downloaded ({cause}): "
+            f"is not a folder or in the cache, and could not be downloaded ({first_line(error)}): "
             "check the spelling, HF_TOKEN and the connection"
         )
     raise StartupError(f"{model} {problem}.")

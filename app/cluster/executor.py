@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .. import logs
 from ..config import EngineSettings
-from ..errors import StartupError
+from ..errors import StartupError, first_line
 from ..scheduler.ranks import Ranks
 from .host import RankHost
 from .ranks import RayRanks
@@ -72,7 +72,7 @@ def _join_cluster() -> None:
             "its nodes."
         ) from None
     except (OSError, RuntimeError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        cause = first_line(error).partition(". ")[0].rstrip(".")
         raise StartupError(
             f"Cannot join a Ray cluster ({cause}); run this on one of its nodes, "
             "with the head's HOST:PORT in RAY_ADDRESS."

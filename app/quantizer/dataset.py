@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
-from ..errors import RequestError, StartupError
+from ..errors import RequestError, StartupError, first_line
 from ..text.chat_template import ChatTemplate
 from ..text.tokenizer import Tokenizer
 
@@ -111,7 +111,7 @@ def _hub_records(dataset: str) -> Iterator[object]:
     try:
         yield from datasets.load_dataset(*dataset.split(":"), split="train", streaming=True)
     except Exception as error:  # offline, refused or unknown: the library raises many types
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         raise StartupError(
             f"{dataset} is not a file, and could not be read from the hub ({cause}); "
             "check --dataset."

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 import transformers
 
-from ...errors import StartupError
+from ...errors import StartupError, first_line
 from ...protocol import Start
 from ..device import choose_limits
 from ..model_config import ModelConfig
 from ..ops.base import Ops
 from ..quant.scheme import Scheme
 from ..runner import Runner
-from .common import first_line
 from .packed import try_packed
 from .sequential import SequentialRunner
 

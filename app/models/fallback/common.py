@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import StartupError
+from ...errors import StartupError, first_line
 from ...protocol import Admission, Progress, Sampling, StepPlan
 from ..ops.base import Ints, Limits, Ops
 from ..runner import Runner
@@ -67,10 +67,6 @@ class FallbackRunner(Runner):
         except Exception as error:  # often shipped code that was written for an older transformers
             raise StartupError(f"transformers cannot run this model: {first_line(error)}") from None
         return logits
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0]
 
 
 def wanted_counts(plan: StepPlan) -> Ints:
