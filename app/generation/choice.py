@@ -45,46 +45,52 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the stop string or token that ended it
         self.error: TailraceError | None = None
-        self.produced = self.reported = 0
+        self.reported = 0
         self.total_logprob = 0.0
         self._options, self._detokenizer, self._notify = options, detokenizer, notify
         self._guide = guide
         self._stops = None
         if options.stop:
             self._stops = StopScanner(options.stop, options.include_stop_str_in_output)
-        self._undecoded = 0  # tokens at the end of `_unsent` that its text lacks
-        self._is_plain = not (self._stops or guide)
+        self._seen = 0  # tokens of the output that it has decoded
+        self._is_plain = not (self._stops or guide) and seq.sampling.logprobs is None
         self._decoded = 0  # characters so far, held back or not
         self._unsent = Delta("", [], [], [], True, None)
 
     def take(self) -> Delta:
-        self._catch_up()
+        self._catch_up(len(self.seq.tokens))
         delta, self._unsent = self._unsent, Delta("", [], [], [], False, None)
         delta.finish_reason = self.finish_reason
         return delta
+
+    @property
+    def produced(self) -> int:
+        seq = self.seq
+        return len(seq.tokens) - seq.prompt_len if seq.quiet_until else self._seen
 
     @property
     def mean_logprob(self) -> float:
         return self.total_logprob / max(self.produced, 1)
 
     def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
-        waiting = self._unsent.token_ids
-        if self._is_plain and len(waiting) % _REMINDER and not (finish or logprobs):
-            # The reader knows that there is news, and will have all of it decoded at once.
-            waiting.append(token)
-            self.produced += 1
-            self._undecoded += 1
-            return False
-        self._catch_up()
+        seq = self.seq
+        self._catch_up(len(seq.tokens) - 1)
         self.finish_reason = finish
-        if self.seq.max_tokens:
+        if seq.max_tokens:
             self._add(token, logprobs)
         self._notify(self)
+        if self._is_plain and not finish:
+            # The reader knows that there is news, and will have all of it decoded at once.
+            seq.quiet_until = min(len(seq.tokens) + _REMINDER, seq.final_len) - 1
         return self.finish_reason == "stop"
 
     def on_error(self, error: TailraceError) -> None:
         self.error = error
         self._notify(self)
+
+    def detach(self) -> None:
+        """Once the engine has let go: end the cycle with the request, to spare the collector."""
+        self._notify = _ignore
 
     def allowed_tokens(self) -> bytes:
         assert self._guide
@@ -94,14 +100,19 @@ class Choice:
         assert self._guide
         return self._guide.masks_after(drafts, self.produced)
 
-    def _catch_up(self) -> None:
-        if self._undecoded:
-            tokens, self._undecoded = self._unsent.token_ids[-self._undecoded :], 0
-            self._unsent.text += self._detokenizer.add_all(tokens)
+    def _catch_up(self, end: int) -> None:
+        """Decode the tokens that came quietly, and ask to be told of the next."""
+        seq = self.seq
+        if seq.quiet_until:
+            seq.quiet_until = 0
+            if tokens := seq.tokens[seq.prompt_len + self._seen : end]:
+                self._seen += len(tokens)
+                self._unsent.token_ids += tokens
+                self._unsent.text += self._detokenizer.add_all(tokens)
 
     def _add(self, token: int, logprobs: Logprobs | None) -> None:
         unsent, finish = self._unsent, self.finish_reason
-        self.produced += 1
+        self._seen += 1
         unsent.token_ids.append(token)
         if logprobs:
             self.total_logprob += logprobs.chosen
@@ -117,9 +128,13 @@ class Choice:
             text += self._detokenizer.flush()
         self._decoded += len(text)
         if self._stops:
-            text = self._stops.add(text, armed=self.produced > self._options.min_tokens)
+            text = self._stops.add(text, armed=self._seen > self._options.min_tokens)
             if self._stops.matched is not None:
                 self.finish_reason, self.stop_reason = "stop", self._stops.matched
             elif finish:
                 text += self._stops.flush()
         unsent.text += text
+
+
+def _ignore(_: Choice) -> None:
+    pass

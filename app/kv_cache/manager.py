@@ -66,6 +66,11 @@ class CacheManager:
             self.pool.publish(table.blocks[index], self._hash(table, tokens, index))
             table.published += 1
 
+    def next_change(self, table: BlockTable) -> int:
+        """Below this many tokens, the table needs neither `grow` nor `publish`."""
+        held = len(table.blocks)
+        return (min(held, table.published + 1) if self.reuse_prefixes else held) * self.block_size
+
     def release(self, table: BlockTable) -> None:
         # The tail goes first, so that it is evicted before the prefix it depends on.
         for block in reversed(table.blocks):

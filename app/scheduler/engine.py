@@ -33,7 +33,7 @@ class Listener(Protocol):
     """Receives one sequence's output. Called on the event loop, so each call must be quick."""
 
     def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
-        """Return true to stop the sequence here."""
+        """Return true to stop the sequence here. See `Sequence.quiet_until` for fewer calls."""
 
     def on_error(self, error: TailraceError) -> None: ...
 
@@ -48,7 +48,6 @@ class Listener(Protocol):
 class _Client:
     listener: Listener
     arrived: float
-    last_token: float = 0.0
 
 
 class Engine:
@@ -147,15 +146,30 @@ class Engine:
                 self._suspects.survived(seq, start + count)
         for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
             step.sequences[chunk].add_prompt_logprobs(plan.starts[chunk], entries)
-        now = time.monotonic()
-        brief, self._last_result = now - self._last_result < _BRIEF_STEP, now
-        self._depth = STEPS_IN_FLIGHT + (brief and not self._drafts)
+        before, now = self._last_result, time.monotonic()
+        self._last_result = now
+        self._depth = STEPS_IN_FLIGHT + (now - before < _BRIEF_STEP and not self._drafts)
         for index, drafts in plan.drafts.items():
             self._settle(step.sequences[plan.sampled[index]], drafts, result.verdicts.get(index))
+        quiet, sequences, sampled = 0, step.sequences, plan.sampled
         for index, token in enumerate(result.tokens):
-            seq = step.sequences[plan.sampled[index]]
-            if not seq.finished:
+            seq = sequences[sampled[index]]
+            if seq.finished:
+                continue
+            if (  # most tokens of a large batch, so it makes no call
+                len(seq.tokens) < seq.quiet_until
+                and seq.last_token_at == before
+                and token != NO_TOKEN
+                and token not in seq.sampling.stop_ids
+            ):
+                seq.tokens.append(token)
+                seq.pending -= 1
+                seq.last_token_at = now
+                quiet += 1
+            else:
                 self._deliver(seq, token, result.logprobs.get(index), now)
+        self.stats.generation_tokens += quiet
+        self.stats.between_tokens.observe(now - before, quiet)
         for index, verdict in result.verdicts.items():
             seq = step.sequences[plan.sampled[index]]
             for token, logprobs in zip(verdict.tokens, verdict.logprobs, strict=True):
@@ -178,11 +192,11 @@ class Engine:
             self._fail(seq, EngineError(_NO_TOKEN))
             return
         client, stats = self._clients[seq], self.stats
-        if client.last_token:
-            stats.between_tokens.observe(now - client.last_token)
+        if seq.last_token_at:
+            stats.between_tokens.observe(now - seq.last_token_at)
         else:
             stats.first_token.observe(now - client.arrived)
-        client.last_token = now
+        seq.last_token_at = now
         stats.generation_tokens += seq.max_tokens > 0
         finish = self.scheduler.confirm(seq, token)
         try:

@@ -96,9 +96,19 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         step, budget, preemptions = Step(), self.token_budget, self.preemptions
-        block_size = self.cache.block_size
+        plan, sequences, block_size = step.plan, step.sequences, self.cache.block_size
         for seq in self.running:  # preemption shortens the list from its far end
             known = len(seq.tokens) + seq.pending
+            if known < seq.routine_until and budget:
+                plan.sampled.append(len(sequences))
+                sequences.append(seq)
+                plan.rows.append(seq.row)
+                plan.starts.append(seq.computed)
+                plan.counts.append(1)
+                seq.computed = known
+                seq.pending += 1
+                budget -= 1
+                continue
             longest = known + seq.unsettled
             if longest == seq.final_len:
                 continue  # its last token may be on the way
@@ -106,7 +116,7 @@ class Scheduler:
             if not budget or not (fits or self._make_room(step, seq, longest)):
                 break
             if seq.unsettled:
-                step.plan.unsettled.append(len(step.sequences))
+                plan.unsettled.append(len(sequences))
             budget -= self._add_chunk(step, seq, known, budget)
         self.out_of_room = self.preemptions > preemptions
         if not self.out_of_room:
@@ -199,6 +209,8 @@ class Scheduler:
         if seq.computed // self.cache.block_size > seq.table.published:
             # Even this step's later chunks may read these blocks: a layer writes before it attends.
             self.cache.publish(seq.table, seq.tokens, seq.computed)
+        if seq.computed == known and not (seq.constrained or self._drafting):
+            seq.routine_until = min(self.cache.next_change(seq.table), seq.final_len)
         return count
 
     def _in_whole_tiles(self, count: int, planned: int) -> int:
@@ -219,4 +231,4 @@ class Scheduler:
         self.cache.release(seq.source_table)
         self.running.remove(seq)
         self.free_rows.append(seq.row)
-        seq.row, seq.computed = NO_ROW, 0
+        seq.row, seq.computed, seq.routine_until = NO_ROW, 0, 0

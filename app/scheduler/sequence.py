@@ -26,11 +26,16 @@ class Sequence:
     row: int = NO_ROW
     computed: int = 0  # tokens in the cache once the steps in flight have run
     pending: int = 0  # tokens that steps in flight will sample
-    unsettled: int = 0  # drafts in flight; each that is accepted adds to the two counts above
+    routine_until: int = 0  # below this length, a step has only to decode one token of it
+    unsettled: int = 0  # drafts in flight; each that is accepted adds to `computed` and `pending`
     acceptance: Acceptance | None = None  # from its first drafts on
     ngrams: NgramIndex | None = None
     cached_tokens: int | None = None  # of the prompt, at the first admission
     admitted_at: float = 0.0  # the monotonic clock at the first admission; set by the engine
+    last_token_at: float = 0.0  # likewise, at the latest token
+    # Up to this length, which is below the final one, the listener need not be told of a token
+    # that ends nothing. It sets this itself, and then reads such tokens from `tokens`.
+    quiet_until: int = 0
     finished: bool = False
 
     def __post_init__(self) -> None:

@@ -19,9 +19,9 @@ class Latencies:
         self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
         self.total = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
-        self.total += seconds
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += times
+        self.total += seconds * times
 
 
 @dataclass

@@ -49,8 +49,10 @@ class Pieces(dict[int, bytes]):
 
     def _spell(self, token: str) -> bytes:
         if self._byte_level:
-            spelled = all(character in _BYTE_OF for character in token)
-            return bytes(map(_BYTE_OF.__getitem__, token)) if spelled else token.encode()
+            try:
+                return bytes(map(_BYTE_OF.__getitem__, token))
+            except KeyError:
+                return token.encode()
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         # Between two letters, none of the decoder's rules for a text's edges apply.

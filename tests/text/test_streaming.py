@@ -39,11 +39,13 @@ def stops_for(draw, text):
 def produce(tokenizer, prompt, tokens, options, reads):
     """The pieces that a reader gets, if it looks after each of the tokens numbered in `reads`."""
     detokenizer = Detokenizer(tokenizer, options.skipped_ids(tokenizer), starts_text=not prompt)
-    seq = Sequence(prompt, len(tokens))
+    seq = Sequence(prompt[:], len(tokens))
     choice = Choice(0, Prompt(prompt), seq, options, detokenizer, lambda _: None)
     pieces = []
     for count, token in enumerate(tokens, 1):
-        if choice.on_token(token, None, "length" if count == len(tokens) else None):
+        seq.tokens.append(token)
+        finish = "length" if count == len(tokens) else None
+        if len(seq.tokens) > seq.quiet_until and choice.on_token(token, None, finish):
             break
         if count in reads:
             pieces.append(choice.take().text)
