@@ -4,18 +4,19 @@ import gc
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
-from fastapi.routing import APIRoute
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..config import ServerSettings
 from ..generation.service import Service
+from ..generation.wakeups import Turns
 from . import metrics, openai, playground, status, tgi, tokens
 from .auth import RequireKey
 from .body import hoist_definitions
 from .errors import install_error_handlers
 from .lifetime import CancelOnDisconnect
-from .request_log import LogRequests
+from .request_log import PROBES, LogRequests
+from .shortcut import Shortcut
 
 if TYPE_CHECKING:
     from .spans import Tracer
@@ -23,22 +24,36 @@ if TYPE_CHECKING:
 
 def create_app(service: Service, settings: ServerSettings, tracer: "Tracer | None") -> ASGIApp:
     # FastAPI's documentation pages load scripts from elsewhere, so only the document is served.
-    app = FastAPI(title="Tailrace", docs_url=None, redoc_url=None)
+    # Its own telemetry would read the environment on every request, to find that it is not set up.
+    app = FastAPI(
+        title="Tailrace",
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
     app.state.service = service
-    # These need nothing from FastAPI's layers, which cost as much as the rest of a short request.
-    for route in openai.router.routes:
-        assert isinstance(route, APIRoute)
-        app.add_route(route.path, route.endpoint, ["POST"], include_in_schema=False)
     for module in (openai, tgi, tokens, status, metrics, playground):
         app.include_router(module.router)
     install_error_handlers(app)
+    app.add_middleware(Shortcut, router=openai.router)
     app.add_middleware(CancelOnDisconnect)
     if settings.api_key:
         app.add_middleware(RequireKey, key=settings.api_key)
     hoist_definitions(app.openapi())
     # Outside FastAPI's own stack, so that even its answer to a fault carries the headers.
     traced = tracer.instrument(app, service.name) if tracer else app
-    return LogRequests(allow_origins(traced, settings.origins))
+    return LogRequests(_in_turns(allow_origins(traced, settings.origins), service.wakeups.arrivals))
+
+
+def _in_turns(app: ASGIApp, arrivals: Turns) -> ASGIApp:
+    """The engine steps on through a burst of requests, and starts on its first ones at once."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in PROBES:
+            await arrivals.wait()
+        await app(scope, receive, send)
+
+    return answer
 
 
 def calm_garbage_collector() -> None:

@@ -27,7 +27,8 @@ async def create_chat_completion(request: Request) -> Response:
 
 async def _answer(request: Request, body: GenerationRequest) -> Response:
     service = service_of(request)
-    envelope = body.envelope(service, start_generation(request, *await body.prepare(service)))
+    generation = start_generation(request, *await body.prepare(service))
+    envelope = body.envelope(service, generation)
     if body.stream:
-        return EventStream(envelope.stream(body.stream_options), error_body)
+        return EventStream(generation, envelope.stream(body.stream_options), error_body)
     return json_response(await envelope.whole())

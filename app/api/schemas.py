@@ -31,6 +31,7 @@ StopStrings = Annotated[
         json_schema_input_type=str | _Stops,
     ),
 ]
+_PLAIN_TEXT = ResponseFormat(type="text")
 
 
 class GenerationRequest(Schema):
@@ -67,7 +68,7 @@ class GenerationRequest(Schema):
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     return_token_ids: bool = False
 
-    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
+    response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
     structured_outputs: StructuredOutputs | None = None
 
     unsupported: ClassVar[tuple[str, ...]] = (

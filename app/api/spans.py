@@ -26,7 +26,6 @@ class Tracer:
         transport = protocol.removesuffix("/protobuf")
         exporters = import_module(f"opentelemetry.exporter.otlp.proto.{transport}.trace_exporter")
         named = Resource.create({SERVICE_NAME: "tailrace"}).merge(OTELResourceDetector().detect())
-        # Not the global provider, which would also switch on FastAPI's own telemetry.
         self._provider = TracerProvider(resource=named, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("tailrace")

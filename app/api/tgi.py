@@ -85,7 +85,7 @@ async def _stream(request: Request, body: TgiRequest) -> Response:
     service = service_of(request)
     generation = start_generation(request, *await body.prepare(service, stream=True))
     events = _Renderer(body, service.tokenizer).events(generation)
-    return EventStream(events, tgi_error_body, closing=b"")
+    return EventStream(generation, events, tgi_error_body, closing=b"")
 
 
 class _Renderer:

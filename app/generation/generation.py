@@ -48,6 +48,7 @@ class Generation:
         self.arrived_at, self.first_token_at, self.finished_at = time.monotonic(), 0.0, 0.0
 
     def notify(self, choice: Choice) -> None:
+        is_first = not self.first_token_at
         self.backlog += self._entries_per_token * (choice.produced - choice.reported)
         choice.reported = choice.produced
         if choice.error or self.backlog > MAX_BACKLOG:
@@ -55,18 +56,21 @@ class Generation:
             self.cancel()
         else:
             self._changed[choice] = None
-            if not self.first_token_at:
+            if is_first:
                 self.first_token_at = time.monotonic()
             if choice.finish_reason:
                 self._finished += 1
                 if self._finished == len(self.choices):
                     self.finished_at = time.monotonic()
-        if self._streaming or self._error or self.finished_at:
-            self._wakeups.add(self._wake)
+        if self._error or self.finished_at or (self._streaming and is_first):
+            self._wakeups.edges.add(self._wake)
+        elif self._streaming:
+            self._wakeups.middles.add(self._wake)
 
     def cancel(self) -> None:
         for choice in self.choices:
             self._engine.cancel(choice.seq)
+            choice.detach()
 
     async def updates(self) -> AsyncIterator[list[Choice]]:
         """Yield the choices that have news; `take` it from each before the next await.
@@ -108,6 +112,11 @@ class Generation:
         for index, choice in enumerate(kept):
             choice.index = index
         return kept
+
+    @property
+    def is_read(self) -> bool:
+        """`updates` has yielded its last."""
+        return bool(self.finished_at) and not self._changed
 
     @property
     def usage(self) -> Usage:

@@ -47,7 +47,7 @@ class Service:
         self.prompts = PromptEncoder(
             tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
         )
-        self._wakeups = Wakeups()
+        self.wakeups = Wakeups()
         self.created = int(time.time())
 
     def check_model(self, name: str | None) -> None:
@@ -83,7 +83,7 @@ class Service:
         sampling = self.defaults.resolve(options, self.info.vocab_size)
         if options.min_tokens and len(sampling.stop_ids) >= self.info.vocab_size:
             raise RequestError("stop_token_ids leaves no token for min_tokens.", "stop_token_ids")
-        generation = Generation(self.engine, self._wakeups, options, prompts)
+        generation = Generation(self.engine, self.wakeups, options, prompts)
         skipped, grammar = options.skipped_ids(self.tokenizer), options.grammar
         endings = grammar and Endings.of(options, self.defaults.eos_ids)
         for prompt in prompts:

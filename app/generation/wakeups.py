@@ -1,19 +1,23 @@
-"""Keeps the readers of streams from holding up the engine."""
+"""Keeps the tasks of requests from holding up the engine, and each other.
+
+Woken all at once, hundreds of them would run for many steps' time, and the GPU would sit idle
+until they were done. So each turn of the event loop wakes a few, from each of three queues.
+"""
 
 import asyncio
+import time
 from itertools import islice
 
-_PER_TURN = 8
+_SATURATED = 0.8  # share of the time that the event loop works
+_WINDOW = 0.02  # seconds over which that is measured
+_REST = 0.004
 
 
-class Wakeups:
-    """Wakes a few readers in each turn of the event loop.
+class Turns:
+    """Sets a few events in each turn of the event loop, in the order that they were added."""
 
-    Woken all at once, hundreds of them would write for longer than a step takes, and the GPU
-    would sit idle until they were done. A reader that has to wait gets more tokens in one write.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, per_turn: int) -> None:
+        self._per_turn = per_turn
         self._due: dict[asyncio.Event, None] = {}
 
     def add(self, event: asyncio.Event) -> None:
@@ -21,9 +25,43 @@ class Wakeups:
             asyncio.get_running_loop().call_soon(self._wake_some)
         self._due[event] = None
 
+    async def wait(self) -> None:
+        event = asyncio.Event()
+        self.add(event)
+        await event.wait()
+
     def _wake_some(self) -> None:
-        for event in list(islice(self._due, _PER_TURN)):
+        for event in list(islice(self._due, self._per_turn)):
             del self._due[event]
             event.set()
         if self._due:
-            asyncio.get_running_loop().call_soon(self._wake_some)
+            self._go_on()
+
+    def _go_on(self) -> None:
+        asyncio.get_running_loop().call_soon(self._wake_some)
+
+
+class _SpareTurns(Turns):
+    """Rests between its turns while the event loop is saturated."""
+
+    _saturated, _measured_at, _worked = False, 0.0, 0.0
+
+    def _go_on(self) -> None:
+        now = time.monotonic()
+        if (elapsed := now - self._measured_at) > _WINDOW:
+            worked = time.thread_time()
+            self._saturated = worked - self._worked > _SATURATED * elapsed
+            self._measured_at, self._worked = now, worked
+        if self._saturated:
+            asyncio.get_running_loop().call_later(_REST, self._wake_some)
+        else:
+            super()._go_on()
+
+
+class Wakeups:
+    def __init__(self) -> None:
+        self.arrivals = Turns(1)
+        # First tokens and ends. A client often has its next request waiting for an end.
+        self.edges = Turns(4)
+        # The tokens between them. A reader that has to wait gets more of them in one write.
+        self.middles = _SpareTurns(8)
