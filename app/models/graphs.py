@@ -100,7 +100,7 @@ class Pass:
 
     def _run(self, size: int) -> list[Tensor]:
         cells, positions, slots = self._inputs[: 3 * aligned(size)].view(3, -1)[:, :size]
-        return [self._function(self._token_table.view(-1).index_select(0, cells), positions, slots)]
+        return [self._function(self._ops.take(self._token_table.view(-1), cells), positions, slots)]
 
 
 def aligned(count: int) -> int:

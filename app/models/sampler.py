@@ -117,7 +117,7 @@ class Sampler:
 
     def _run(self, hidden: Tensor, size: int) -> list[Tensor]:
         draws, cells, sources = self._split_inputs(size)
-        logits = self._head(hidden.index_select(0, sources))
+        logits = self._head(self._ops.take(hidden, sources))
         tokens = self._ops.sample(logits[:, : self._limit], draws)
         self._store(tokens, cells)
         return [tokens, logits]
@@ -127,8 +127,7 @@ class Sampler:
         return inputs[:-2].view(-1, _DRAW_FIELDS)[:size], inputs[-2, :size], inputs[-1, :size]
 
     def _store(self, tokens: Tensor, cells: Tensor) -> None:
-        """Whatever was drawn, the next step's embedding must find a row for it."""
-        self._table.tokens.view(-1)[cells] = tokens.clamp(0, self._limit - 1)
+        self._ops.put_tokens(self._table.tokens, cells, tokens, self._limit)
 
     def _logprobs(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> PendingLogprobs:
         top = min(max(tops), MAX_TOP_LOGPROBS, self._limit)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from .group import Group
@@ -50,17 +49,19 @@ def row_parallel(weights: Weights, group: Group, projection: Projection, inputs:
 class ParallelVocabulary:
     """The embedding and the head, each split by token."""
 
-    def __init__(self, group: Group, size: int, embedding: Tensor, head: Linear) -> None:
+    def __init__(
+        self, group: Group, size: int, embedding: Callable[[Tensor], Tensor], head: Linear
+    ) -> None:
         self._group, self._size = group, size
         self._rows = vocabulary_share(size, group.size, group.rank)
         self._embedding, self._head = embedding, head
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:
-            return F.embedding(token_ids, self._embedding)
+            return self._embedding(token_ids)
         local = token_ids - self._rows.start
         nearest = local.clamp(0, len(self._rows) - 1)
-        vectors = F.embedding(nearest, self._embedding)
+        vectors = self._embedding(nearest)
         return self._group.sum(vectors.masked_fill_((local != nearest)[:, None], 0))
 
     def logits(self, hidden: Tensor) -> Tensor:

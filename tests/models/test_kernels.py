@@ -10,8 +10,9 @@ pytest.importorskip("triton")
 
 from tailrace.models.batch import pack
 from tailrace.models.ops.base import Heads, Limits, Norm, ScoreBias, Scoring
-from tailrace.models.ops.cuda import CudaOps
+from tailrace.models.ops.cuda import CudaOps, cublas
 from tailrace.models.ops.cuda.chip import Chip
+from tailrace.models.ops.cuda.linear import Tile, one_pass_product
 from tailrace.models.ops.reference import ReferenceOps
 from tailrace.models.positions import Rope, alibi_slopes
 from tests.support.draws import FILTERS, draws
@@ -19,7 +20,7 @@ from tests.support.draws import FILTERS, draws
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CHIP = Chip.of(DEVICE) if ON_GPU else Chip(2, 232448, copy_engine=True)
-AMPERE = dataclasses.replace(CHIP, shared_memory=101376, copy_engine=False)
+AMPERE = dataclasses.replace(CHIP, shared_memory=101376, copy_engine=False, hopper=False)
 gpu = pytest.mark.gpu
 
 
@@ -96,10 +97,60 @@ def test_fusing_an_activation_changes_no_bit(both, dtype, shape, activation, gat
         tuned.activate(linear(x), activation, gated),
         tuned.activated(linear, activation, gated),
     )
-    results = [fused(x[:rows]) for rows in (1, 16, 48, 80, 256, 1000, 4096)]
+    heights = 1, 5, 16, 48, 80, 256, 1000, 4096
+    if ON_GPU:
+        tuned.prepare(heights)
+    results = [fused(x[:rows]) for rows in heights]
     for got in results:
         tolerance = 0 if ON_GPU else 4e-3  # the interpreter's sums depend on the tile
         torch.testing.assert_close(got, wanted[: len(got)], rtol=tolerance, atol=tolerance)
+
+
+@gpu
+@pytest.mark.skipif(not CHIP.hopper, reason="needs Hopper")
+@pytest.mark.parametrize(
+    "shape", [(2, 64), (106, 192), (3072, 2048), (1000, 8256), (8450, 576), (50258, 768)], ids=str
+)
+def test_the_streamed_product_has_the_bits_of_the_triton_one(dtype, shape):
+    from tailrace.models.ops.cuda.streamed import StreamedProducts
+
+    streamed, tile = StreamedProducts(CHIP, dtype), Tile(16, 64, 128, 3, 4)
+    weight, x = randn(*shape, dtype=dtype) / 8, randn(16, shape[1], dtype=dtype)
+    for bias, activation, gated in [
+        (None, None, False),
+        (randn(shape[0], dtype=dtype), "gelu", False),
+        (randn(shape[0], dtype=dtype), "silu", True),
+    ]:
+        if activation:
+            streamed.tabulate(activation, DEVICE)
+        wanted = one_pass_product(x, weight, bias, tile, activation, gated)
+        for rows in range(1, 17):
+            got = streamed(x[-rows:], weight, bias, activation, gated)
+            assert torch.equal(got, wanted[-rows:])
+
+
+@gpu
+def test_cublas_loses_the_heights_at_which_it_is_far_slower_than_at_taller_ones(monkeypatch):
+    times = {32: 184, 48: 16, 64: 19, 96: 67, 128: 17}
+    monkeypatch.setattr(cublas, "_milliseconds", lambda x, *_: times[len(x)])
+    x, weight = torch.ones(2, 16, 64, dtype=torch.bfloat16, device=DEVICE)
+    heights = cublas.heights_for_library(x, weight, None, x @ weight.T, [*times, 1024])
+    assert heights == {48, 64, 128, 1024}
+
+
+@pytest.mark.parametrize("shape", [(700,), (9, 50), (5, 4544)], ids=str)
+def test_taking_rows(both, dtype, shape):
+    table = randn(*shape, dtype=dtype)
+    indices = torch.randint(len(table), (131,), dtype=torch.int32, device=DEVICE)
+    assert torch.equal(both[0].take(table, indices), table[indices])
+
+
+def test_tokens_are_put_where_an_embedding_has_a_row_for_them(both):
+    cells, tokens = torch.tensor([[5, 0, 2], [-1, 7, 2**30]], dtype=torch.int32, device=DEVICE)
+    for ops in both:
+        table = torch.ones(2, 3, dtype=torch.int32, device=DEVICE)
+        ops.put_tokens(table, cells, tokens, 10)
+        assert table.tolist() == [[7, 1, 9], [1, 1, 0]]
 
 
 @pytest.mark.parametrize(("width", "centered", "adds"), [(576, 0, 1), (4544, 1, 1), (50, 1, 0)])

@@ -6,6 +6,7 @@ Every operation is repeatable: a row's result has the same bits whatever else is
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol
 
 import numpy as np
@@ -145,6 +146,13 @@ class Ops(ABC):
             staged = torch.empty(piece.shape, dtype=out.dtype, pin_memory=True)
             target.copy_(staged.copy_(piece), non_blocking=True)
 
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return table.index_select(0, indices)
+
+    def put_tokens(self, table: Tensor, cells: Tensor, tokens: Tensor, limit: int) -> None:
+        """Clamps them: whatever was drawn, the next step's embedding must find a row for it."""
+        table.view(-1)[cells] = tokens.clamp(0, limit - 1)
+
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Build a product from an [output, input] matrix."""
@@ -157,7 +165,9 @@ class Ops(ABC):
         self, group: Group, size: int, table: Tensor, head: Linear | None
     ) -> ParallelVocabulary:
         """Without a `head`, the embedding table is the head too."""
-        return ParallelVocabulary(group, size, table, head or self.linear(table, None))
+        return ParallelVocabulary(
+            group, size, partial(self.take, table), head or self.linear(table, None)
+        )
 
     def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:  # noqa: B027
         """Compile the products for these heights, and whatever kernels `steps` would launch."""

@@ -6,13 +6,14 @@ They compute in float32, and a result's bits depend on neither the batch nor the
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ....sharding.group import Group
-from ....sharding.layers import Linear
+from ....sharding.layers import Linear, ParallelVocabulary
 from ...quant.matrix import Quantized
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops
 from ..reference import sampling
@@ -21,7 +22,6 @@ from .formats import ACTIVATIONS, FORMATS, address, dense
 from .library import load_kernels
 from .linear import DenseProduct, Product, QuantizedProduct
 from .memory import Arena, empty
-from .vocabulary import PackedVocabulary
 
 _MLP_ROWS = 96
 
@@ -48,9 +48,12 @@ class CpuOps(Ops):
 
     def vocabulary(
         self, group: Group, size: int, table: Tensor, head: Linear | None
-    ) -> PackedVocabulary:
+    ) -> ParallelVocabulary:
+        """The embedding is packed like any other matrix, so that a tied head shares its memory."""
         packed = self.linear(table, None)
-        return PackedVocabulary(group, size, packed, head or packed, self.dtype)
+        return ParallelVocabulary(
+            group, size, partial(packed.rows, dtype=self.dtype), head or packed
+        )
 
     def prepare(self, row_counts: Sequence[int]) -> None:
         """Loading is over. Torch's threads would spin on the kernels' cores after each use."""

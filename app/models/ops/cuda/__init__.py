@@ -1,4 +1,4 @@
-"""The tuned GPU back end: Triton kernels, and cuBLASLt where it gives the same bits.
+"""The tuned GPU back end: Triton kernels, and faster products where they give the same bits.
 
 No kernel is specialized on the token count, so each has one variant for all batch sizes.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from ....sharding.layers import Linear
 from ...quant.matrix import Quantized
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
-from . import elementwise, sampling
+from . import elementwise, indexing, sampling
 from .attention import PagedAttention
 from .attention_plan import PAGE
 from .chip import Chip
@@ -29,8 +29,19 @@ class CudaOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
-        self._products = Products(self.chip)
+        self._products = Products(self.chip, dtype)
         self._quantized: list[Fp8Product | PackedProduct] = []
+
+    @property
+    def _early(self) -> bool:
+        """Quantized products that started early would crowd onto a few processors."""
+        return not self._quantized
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return indexing.take(table, indices)
+
+    def put_tokens(self, table: Tensor, cells: Tensor, tokens: Tensor, limit: int) -> None:
+        indexing.put_tokens(table, cells, tokens, limit)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return self._products.build(weight, bias)
@@ -54,7 +65,7 @@ class CudaOps(Ops):
         self._products.prepare(row_counts)
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        return elementwise.norm(x, residual, norm)
+        return elementwise.norm(x, residual, norm, self._early)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return elementwise.activate(x, activation, gated)
@@ -73,10 +84,12 @@ class CudaOps(Ops):
         rope: Tensor | None = None,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        return elementwise.rotate_and_cache(qkv, cache, positions, slots, rope, qk_norms)
+        return elementwise.rotate_and_cache(
+            qkv, cache, positions, slots, rope, qk_norms, self._early
+        )
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
-        return PagedAttention(self, heads, limits, causal, self.chip)
+        return PagedAttention(self, heads, limits, causal, self.chip, self._early)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(logits, draws)

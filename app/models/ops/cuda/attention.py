@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..base import Attention, Heads, Limits, Ops, Scoring, Spans
 from . import attention_plan as layout
 from .chip import Chip
-from .launch import await_inputs, launch
+from .launch import admit_next, await_inputs, launch
 
 PAGE, SEGMENT = tl.constexpr(layout.PAGE), tl.constexpr(layout.SEGMENT)
 HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
@@ -53,7 +53,7 @@ def _load_page(
 
 @triton.jit
 def _score_bias(rows: "Any", keys: tl.tensor, scoring: "Any", BIAS: tl.constexpr) -> tl.tensor:
-    _, heads, positions, _ = rows
+    _, heads, positions, _, _ = rows
     scale, _, bias, reach = scoring
     distance = keys[None, :] - positions[:, None]
     if BIAS == "alibi":
@@ -85,7 +85,7 @@ def _add_page(
     COPY_ENGINE: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
-    q, _, positions, last_keys = rows
+    q, _, positions, last_keys, seen_by_all = rows
     cache, table, kv_head = pages
     scale, window, _, _ = scoring
     page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
@@ -93,7 +93,8 @@ def _add_page(
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
     if BIAS is not None:
         scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
-    scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
+    if start + PAGE > seen_by_all:
+        scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
     if window is not None:
         scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
     top = tl.maximum(peak, tl.max(scores, 1) * factor)
@@ -126,8 +127,10 @@ def _attention_kernel(
     COPY_ENGINE: tl.constexpr,
     NARROW: tl.constexpr,
     TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A fixed number of programs take jobs in turn, so one CUDA graph serves every plan."""
+    admit_next(EARLY)
     turn, turns = tl.program_id(0), tl.load(plan + 2 * NARROW) * KV_HEADS
     jobs = plan + tl.load(plan + 2 * NARROW + 1)
     dims = tl.arange(0, DIMS)[None, :]
@@ -140,6 +143,7 @@ def _attention_kernel(
         positions = tl.load(token_positions + tokens, live, 0)
         last_keys = positions if CAUSAL else tl.full((TILE,), -1, tl.int32) + high
         cells = (tokens * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
+        seen_by_all = tl.load(token_positions + first // GROUP) + 1 if CAUSAL else high
         await_inputs()
         q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
 
@@ -147,22 +151,15 @@ def _attention_kernel(
         if window is not None:
             earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
             start = tl.maximum(low, earliest) // PAGE * PAGE
-        rows, pages = (q, heads, positions, last_keys), (cache, table, kv_head)
+        rows, pages = (q, heads, positions, last_keys, seen_by_all), (cache, table, kv_head)
         scoring = (scale, window, bias, reach)
-        state = _empty(TILE, DIMS)
-        if NARROW:
-            for at in range(start, high, PAGE):
-                state = _add_page(state, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE)
-        else:
-            for segment in range(start // SEGMENT * SEGMENT, high, SEGMENT):
-                part, end = _empty(TILE, DIMS), tl.minimum(segment + SEGMENT, high)
-                for at in range(tl.maximum(segment, start), end, PAGE):
-                    part = _add_page(
-                        part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE
-                    )
-                state = _merge(state, part)
+        state, part = _empty(TILE, DIMS), _empty(TILE, DIMS)
+        for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments
+            if not NARROW and at // SEGMENT * SEGMENT == at:
+                state, part = _merge(state, part), _empty(TILE, DIMS)
+            part = _add_page(part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE)
 
-        peak, mass, total = state
+        peak, mass, total = part if NARROW else _merge(state, part)
         if split:
             parts = tl.load(plan + HEADER + tokens, live, 0) + low // SEGMENT
             slots = parts * (KV_HEADS * GROUP) + heads
@@ -171,7 +168,9 @@ def _attention_kernel(
             tl.store(part_totals + slots[:, None] * DIMS + dims, total, live[:, None])
         else:
             tl.store(result + cells, total / mass[:, None], live[:, None] & (dims < DIM))
-        turn = tl.num_programs(0) + tl.atomic_add(tickets + NARROW, 1, sem="relaxed")
+        turn = tl.num_programs(0)
+        if turn < turns:
+            turn += tl.atomic_add(tickets + NARROW, 1, sem="relaxed")
     if tl.program_id(0) == 0:  # even if there was no job
         await_inputs()
 
@@ -187,7 +186,9 @@ def _merge_kernel(
     DIM: tl.constexpr,
     DIMS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    admit_next(EARLY)
     token = tl.program_id(0)
     first, end = tl.load(plan + HEADER + token), tl.load(plan + HEADER + token + 1)
     await_inputs()
@@ -207,8 +208,11 @@ def _merge_kernel(
 
 
 class PagedAttention(Attention):
-    def __init__(self, ops: Ops, heads: Heads, limits: Limits, causal: bool, chip: Chip) -> None:
+    def __init__(
+        self, ops: Ops, heads: Heads, limits: Limits, causal: bool, chip: Chip, early: bool
+    ) -> None:
         super().__init__(ops, heads, limits, causal)
+        self._early = early
         self._dims = max(16, triton.next_power_of_2(heads.dim))
         self._copy_engine = chip.copy_engine and heads.dim % 8 == 0
         page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
@@ -274,10 +278,12 @@ class PagedAttention(Attention):
                 CAUSAL=self.causal,
                 BIAS=bias and bias.kind,
                 COPY_ENGINE=self._copy_engine,
+                EARLY=self._early,
                 **options,
             )
         grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
-        launch(_merge_kernel, grid, *shared, heads.query, heads.dim, self._dims, 4, num_warps=1)
+        sizes = heads.query, heads.dim, self._dims, 4
+        launch(_merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
         return result
 
     def _launches_narrow(self, tokens: int) -> bool:

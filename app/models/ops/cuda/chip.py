@@ -11,10 +11,10 @@ class Chip:
     processors: int
     shared_memory: int  # bytes that one program can have
     copy_engine: bool  # Hopper's tensor memory accelerator; Ampere loads through pointers
+    hopper: bool = False  # later chips lack its tensor core instructions
 
     @classmethod
     def of(cls, device: torch.device) -> "Chip":
         found: Any = torch.cuda.get_device_properties(device)
-        return cls(
-            found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9
-        )
+        memory = found.shared_memory_per_block_optin
+        return cls(found.multi_processor_count, memory, found.major >= 9, found.major == 9)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..base import Activation, Norm
-from .launch import await_inputs, launch
+from .launch import admit_next, await_inputs, launch
 
 
 @triton.jit
@@ -19,7 +19,9 @@ def _norm_kernel(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    admit_next(EARLY)
     columns = tl.arange(0, BLOCK)
     inside, cells = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
@@ -39,7 +41,7 @@ def _norm_kernel(
     tl.store(y + cells, values, inside)
 
 
-def norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+def norm(x: Tensor, residual: Tensor | None, norm: Norm, early: bool) -> tuple[Tensor, Tensor]:
     y, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
     warps = min(max(block // 512, 1), 16)
     launch(
@@ -53,6 +55,7 @@ def norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor
         norm.eps,
         x.shape[1],
         block,
+        early,
         num_warps=warps,
     )
     return y, x if residual is None else residual
@@ -124,35 +127,38 @@ def _rotate_kernel(
     PAGE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs()
+    admit_next(EARLY)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     dims = tl.arange(0, DIM_BLOCK)[None, :]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     live = (heads < HEADS + 2 * KV_HEADS) & (dims < DIM)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
+    slot = tl.load(slots + token).to(tl.int64)
+    if rope is not None:
+        # Dimension d turns with d + PAIRS. Two masked loads stay vectorized; one gather would not.
+        first, second = dims < PAIRS, (dims >= PAIRS) & (dims < 2 * PAIRS)
+        angles = rope + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + dims
+        cos = tl.where(second, tl.load(angles - PAIRS, second), tl.load(angles, first, 1.0))
+        sin = tl.where(second, tl.load(angles, second), tl.load(angles + PAIRS, first, 0.0))
+    await_inputs()
     stored = tl.load(source, live, 0.0).to(tl.float32)
     x = stored
     if q_gain is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
         x *= shrink * _head_gain(q_gain, k_gain, is_query, dims, dims < DIM)
     if rope is not None:
-        # Dimension d turns with d + PAIRS. Two masked loads stay vectorized; one gather would not.
-        first, second = dims < PAIRS, (dims >= PAIRS) & (dims < 2 * PAIRS)
         ahead = tl.load(source + PAIRS, live & first, 0.0).to(tl.float32)
         behind = tl.load(source - PAIRS, live & second, 0.0).to(tl.float32)
         if q_gain is not None:
             ahead *= shrink * _head_gain(q_gain, k_gain, is_query, dims + PAIRS, first)
             behind *= shrink * _head_gain(q_gain, k_gain, is_query, dims - PAIRS, second)
-        angles = rope + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + dims
-        cos = tl.where(second, tl.load(angles - PAIRS, second), tl.load(angles, first, 1.0))
-        sin = tl.where(second, tl.load(angles, second), tl.load(angles + PAIRS, first, 0.0))
         x = x * cos + (behind - ahead) * sin
     result = tl.where(is_value, stored, x).to(qkv.dtype.element_ty)
     tl.store(queries + (token * HEADS + heads) * DIM + dims, result, live & is_query)
 
-    slot = tl.load(slots + token).to(tl.int64)
     page = slot // PAGE * (2 * KV_HEADS) + heads - HEADS
     finite = tl.where(tl.abs(result.to(tl.float32)) < float("inf"), result, 0.0)
     cached = live & (tl.where(is_query, -1, slot) >= 0)
@@ -166,6 +172,7 @@ def rotate_and_cache(
     slots: Tensor,
     rope: Tensor | None,
     qk_norms: tuple[Norm, Norm] | None,
+    early: bool,
 ) -> Tensor:
     _, _, kv_heads, page, dim = cache.shape
     all_heads, dim_block = qkv.shape[1] // dim, triton.next_power_of_2(dim)
@@ -189,5 +196,6 @@ def rotate_and_cache(
         PAGE=page,
         HEAD_BLOCK=head_block,
         DIM_BLOCK=dim_block,
+        EARLY=early,
     )
     return queries

@@ -22,9 +22,16 @@ _rehearsed: ContextVar[dict[int, Any] | None] = ContextVar("rehearsed", default=
 
 @triton.jit
 def await_inputs() -> None:
-    """Then let the next kernel in. Any sooner, its programs would crowd onto a few processors."""
+    """Then let the next kernel in."""
     if cuda_capability_geq(9):
         tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def admit_next(EARLY: tl.constexpr) -> None:
+    """Lets the next kernel in even before `await_inputs`, so that a product can read ahead."""
+    if EARLY and cuda_capability_geq(9):
         tl.extra.cuda.gdc_launch_dependents()
 
 

@@ -1,13 +1,14 @@
 """Chooses, for each height, the fastest of the products that give the same bits.
 
-The definition is `one_pass_product`. cuBLASLt without split-K sums alike and is faster on many
-rows, but does not promise to. So it is used only for the shapes and heights on which it has
-matched that kernel at start-up.
+The definition is `one_pass_product`. The streamed product is faster on few rows, and cuBLASLt on
+many. Each is used only for the shapes and heights on which it has matched at start-up.
 """
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -16,13 +17,18 @@ from torch import Tensor
 from ....sharding.layers import Linear
 from ..base import Activation
 from .chip import Chip
+from .cublas import heights_for_library
 from .elementwise import activate
 from .linear import FEW_ROWS, Tile, one_pass_product
+
+if TYPE_CHECKING:
+    from .streamed import StreamedProducts
 
 log = logging.getLogger(__name__)
 
 _SOME_ROWS_TILE = Tile(64, 64, 128, 3, 4)
 _MANY_ROWS_TILE = Tile(128, 128, 64, 3, 8)
+_SOME_ROWS = 2 * _SOME_ROWS_TILE.rows
 
 
 @dataclass
@@ -32,7 +38,8 @@ class _Shape:
     few_rows_tile: Tile
     tallest: int = 0  # of the inputs so far
     library_heights: set[int] = field(default_factory=set)
-    activated: dict[tuple[Activation, bool], Linear] = field(default_factory=dict)
+    streamed: "StreamedProducts | None" = None
+    activations: set[tuple[Activation, bool]] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -41,16 +48,25 @@ class Product:
     bias: Tensor | None
     shape: _Shape
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if len(x) in self.shape.library_heights:
+    def __call__(
+        self, x: Tensor, activation: Activation | None = None, gated: bool = False
+    ) -> Tensor:
+        rows, shape = len(x), self.shape
+        if activation and rows > _SOME_ROWS_TILE.rows:
+            return activate(self(x), activation, gated)
+        if not activation and rows in shape.library_heights:
             return F.linear(x, self.weight, self.bias)
-        self.shape.tallest = max(self.shape.tallest, len(x))
-        tile = self.shape.few_rows_tile if len(x) <= FEW_ROWS else _MANY_ROWS_TILE
-        return one_pass_product(x, self.weight, self.bias, tile)
+        if rows <= FEW_ROWS and shape.streamed:
+            return shape.streamed(x, self.weight, self.bias, activation, gated)
+        shape.tallest = max(shape.tallest, rows)
+        tile = _SOME_ROWS_TILE if rows <= _SOME_ROWS else _MANY_ROWS_TILE
+        tile = shape.few_rows_tile if rows <= FEW_ROWS else tile
+        return one_pass_product(x, self.weight, self.bias, tile, activation, gated)
 
 
 class Products:
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, dtype: torch.dtype) -> None:
+        self._chip, self._dtype = chip, dtype
         # Few rows are bound by memory, so what counts is how many loads are in flight.
         stages = min(8, chip.shared_memory // ((FEW_ROWS + 64) * 128 * 2))
         self._few_rows_tile = Tile(FEW_ROWS, 64, 128, stages, 4)
@@ -61,38 +77,55 @@ class Products:
         return Product(weight, bias, self._shapes.setdefault((weight.shape, bias is None), fresh))
 
     def activated(self, product: Product, activation: Activation, gated: bool) -> Linear:
-        def multiply(x: Tensor) -> Tensor:
-            if len(x) <= _SOME_ROWS_TILE.rows:
-                tile = self._few_rows_tile if len(x) <= FEW_ROWS else _SOME_ROWS_TILE
-                return one_pass_product(x, product.weight, product.bias, tile, activation, gated)
-            return activate(product(x), activation, gated)
-
-        product.shape.activated[activation, gated] = multiply
-        return multiply
+        product.shape.activations.add((activation, gated))
+        return lambda x: product(x, activation, gated)
 
     def rehearse(self, row_counts: Sequence[int]) -> None:
         """Call every kernel that these heights can need."""
-        heights = {min(rows, _SOME_ROWS_TILE.rows + 1) for rows in row_counts}
+        heights = {min(rows, _SOME_ROWS + 1) for rows in row_counts}
         for shape in self._shapes.values():
-            weight = shape.weight
-            products: list[Linear] = [Product(weight, shape.bias, shape), *shape.activated.values()]
+            product = Product(shape.weight, shape.bias, shape)
             for rows in heights:
-                for product in products:
-                    product(weight.new_empty(rows, weight.shape[1]))
+                for activation, gated in (None, False), *shape.activations:
+                    product(shape.weight.new_empty(rows, shape.weight.shape[1]), activation, gated)
+        self._tabulate()
 
     def prepare(self, row_counts: Sequence[int]) -> None:
-        if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
-            torch.backends.cuda.preferred_blas_library("cublaslt")
-        matmul, no_split_k = torch.backends.cuda.matmul, (False, False)
-        matmul.allow_bf16_reduced_precision_reduction = no_split_k
-        matmul.allow_fp16_reduced_precision_reduction = no_split_k
+        self._tabulate()
         for shape in self._shapes.values():
+            x, weight, bias = _telling_operands(shape)
+            wanted = one_pass_product(x, weight, bias, shape.few_rows_tile)
             # Once the largest step has run, it is known that the head never sees a whole prompt.
             heights = [rows for rows in row_counts if FEW_ROWS < rows <= (shape.tallest or rows)]
-            _compare_with_library(shape, heights)
+            shape.library_heights |= heights_for_library(x, weight, bias, wanted, heights)
+            if left := len(set(heights) - shape.library_heights):
+                log.info("Triton computes %d heights of the %d x %d product.", left, *weight.shape)
+            if (streamed := self._streamed) and streamed.takes(weight):
+                if all(streamed(x[:n], weight, bias).equal(wanted[:n]) for n in (1, FEW_ROWS)):
+                    shape.streamed = streamed
+                else:
+                    log.info("Triton computes few rows of the %d x %d product.", *weight.shape)
+
+    def _tabulate(self) -> None:
+        if self._streamed:
+            for shape in self._shapes.values():
+                for activation, _ in shape.activations:
+                    self._streamed.tabulate(activation, shape.weight.device)
+
+    @cached_property
+    def _streamed(self) -> "StreamedProducts | None":
+        if not self._chip.hopper:
+            return None
+        try:
+            from .streamed import StreamedProducts
+
+            return StreamedProducts(self._chip, self._dtype)
+        except (ImportError, RuntimeError) as error:
+            log.warning("Small batches will be slower, for lack of a working NVRTC: %s", error)
+            return None
 
 
-def _compare_with_library(shape: _Shape, heights: list[int]) -> None:
+def _telling_operands(shape: _Shape) -> tuple[Tensor, Tensor, Tensor | None]:
     """Half of the outputs sum terms that cancel, so all that is left of them is the rounding."""
     weight = torch.randn_like(shape.weight)
     outputs, inputs = weight.shape
@@ -102,10 +135,4 @@ def _compare_with_library(shape: _Shape, heights: list[int]) -> None:
     if shape.bias is not None:
         bias = weight.new_empty(outputs).normal_()
         bias[::2] = 0
-    wanted = one_pass_product(x, weight, bias, shape.few_rows_tile)
-    for rows in heights:
-        source = torch.arange(rows, device=x.device) % FEW_ROWS
-        if torch.equal(F.linear(x[source], weight, bias), wanted[source]):
-            shape.library_heights.add(rows)
-    if unmatched := len(heights) - len(shape.library_heights):
-        log.info("Triton computes %d heights of the %d x %d product.", unmatched, outputs, inputs)
+    return x, weight, bias

@@ -1,0 +1,52 @@
+"""Finds the heights at which cuBLASLt, kept from splitting its sums, can stand in for Triton."""
+
+from collections.abc import Sequence
+from math import inf
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_TIMED_ROWS = 512
+
+
+def heights_for_library(
+    x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, heights: Sequence[int]
+) -> set[int]:
+    """It does not promise the same bits, so it must show them on repeats of the rows of `x`.
+
+    Where it would rather split, it may also pick a kernel that is ten times too slow. That shows
+    as fewer rows taking much longer than more.
+    """
+    _forbid_split_sums()
+    usable, quickest = set(), inf
+    for rows in sorted(heights, reverse=True):
+        source = torch.arange(rows, device=x.device) % len(x)
+        if not torch.equal(F.linear(x[source], weight, bias), wanted[source]):
+            continue
+        if rows <= _TIMED_ROWS:
+            taken = min(_milliseconds(x[source], weight, bias) for _ in range(3))
+            quickest = min(quickest, taken)
+            if taken > 2 * quickest:
+                continue
+        usable.add(rows)
+    return usable
+
+
+def _forbid_split_sums() -> None:
+    if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+    matmul, no_split_k = torch.backends.cuda.matmul, (False, False)
+    matmul.allow_bf16_reduced_precision_reduction = no_split_k
+    matmul.allow_fp16_reduced_precision_reduction = no_split_k
+
+
+def _milliseconds(x: Tensor, weight: Tensor, bias: Tensor | None) -> float:
+    """Of several calls, so that the wait for the first one's launch counts for little."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(4):
+        F.linear(x, weight, bias)
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))

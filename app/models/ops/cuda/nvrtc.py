@@ -1,0 +1,95 @@
+"""Compiles and launches CUDA C++ for Hopper, with libraries that torch's CUDA wheels depend on."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+
+class Kernel:
+    """Its launches overlap like those of `launch.py`, and it must keep the same rules."""
+
+    def __init__(self, function: Any, most_shared_memory: int) -> None:
+        self._function, kinds = function, driver.CUfunction_attribute
+        for kind, value in (
+            (kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most_shared_memory),
+            (kinds.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ):
+            _checked(driver.cuFuncSetAttribute(function, kind, value))
+
+    def __call__(self, programs: int, threads: int, shared_memory: int, *arguments: Any) -> None:
+        """Each argument is a tensor, None, a tensor map, or a list that fills a struct of ints."""
+        overlap, kinds = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+        overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = programs, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared_memory, [overlap], 1
+        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        values = list(map(_in_memory, arguments))
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0))
+
+
+def load_kernels(
+    source: Path, names: Sequence[str], define: str, most_shared_memory: int
+) -> list[Kernel]:
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
+    )
+    for name in names:
+        _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
+    options = [b"-arch=sm_90a", b"-std=c++17", b"--fmad=false", define.encode()]
+    if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        raise RuntimeError(log.decode().strip("\0\n"))
+    binary = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+    _checked(nvrtc.nvrtcGetCUBIN(program, binary))
+    symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode())) for name in names]
+    _checked(nvrtc.nvrtcDestroyProgram(program))
+    module = _checked(driver.cuModuleLoadData(bytes(binary)))
+    functions = [_checked(driver.cuModuleGetFunction(module, symbol)) for symbol in symbols]
+    return [Kernel(function, most_shared_memory) for function in functions]
+
+
+def tensor_map(view: Tensor, box: Sequence[int]) -> Any:
+    """For copies of 16-bit values, swizzled by 128 bytes.
+
+    What lies outside the view reads as zero, but slowly, so a box should fit.
+    """
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            view.dim(),
+            view.data_ptr(),
+            [driver.cuuint64_t(size) for size in reversed(view.shape)],
+            [driver.cuuint64_t(2 * stride) for stride in reversed(view.stride()[:-1])],
+            [driver.cuuint32_t(size) for size in reversed(box)],
+            [driver.cuuint32_t(1)] * view.dim(),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+def _in_memory(argument: Any) -> Any:
+    if isinstance(argument, driver.CUtensorMap):
+        return ctypes.c_char.from_address(argument.getPtr())
+    if isinstance(argument, list):
+        return (ctypes.c_int * len(argument))(*argument)
+    return ctypes.c_void_p(None if argument is None else argument.data_ptr())
+
+
+def _checked(answer: tuple[Any, ...]) -> Any:
+    status, *values = answer
+    if status:
+        raise RuntimeError(f"CUDA failed with {status.name}.")
+    return values[0] if values else None
