@@ -1,6 +1,7 @@
 """Finds the heights at which cuBLASLt, kept from splitting its sums, can stand in for Triton."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from math import inf
 
 import torch
@@ -19,18 +20,18 @@ def heights_for_library(
     as fewer rows taking much longer than more.
     """
     _forbid_split_sums()
-    usable, quickest = set(), inf
-    for rows in sorted(heights, reverse=True):
-        source = torch.arange(rows, device=x.device) % len(x)
-        if not torch.equal(F.linear(x[source], weight, bias), wanted[source]):
-            continue
-        if rows <= _TIMED_ROWS:
-            taken = min(_milliseconds(x[source], weight, bias) for _ in range(3))
-            quickest = min(quickest, taken)
-            if taken > 2 * quickest:
-                continue
-        usable.add(rows)
-    return usable
+
+    def repeated(tensor: Tensor, rows: int) -> Tensor:
+        return tensor[torch.arange(rows, device=x.device) % len(x)]
+
+    matched = {
+        n for n in heights if F.linear(repeated(x, n), weight, bias).equal(repeated(wanted, n))
+    }
+    times = {rows: inf for rows in matched if rows <= _TIMED_ROWS}
+    for rows in 3 * list(times):  # apart, so that one stall cannot spoil all of a height's trials
+        times[rows] = min(times[rows], _milliseconds(repeated(x, rows), weight, bias))
+    slow = {n for n, taller in combinations(sorted(times), 2) if times[n] > 2 * times[taller]}
+    return matched - slow
 
 
 def _forbid_split_sums() -> None:
