@@ -65,6 +65,7 @@ def test_products_are_right_and_ignore_the_batch(both, dtype, shape, biased):
     heights = [1, 3, 16, 17, 32, 64, 144, 256, 1024, 2048]
     if ON_GPU:
         tuned.prepare(heights)
+        assert bool(linear.shape.streamed) == (CHIP.hopper and shape[1] % 64 == 0)
     for rows in heights if ON_GPU else [1, 16]:
         got = linear(x[:rows])
         assert (

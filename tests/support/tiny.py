@@ -5,6 +5,7 @@ import json
 import tokenizers
 import torch
 import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 SPECIALS = ["<s>", "</s>"]
 BOS, EOS = 256, 257
@@ -23,7 +24,7 @@ LLAMA = {
 def save_tokenizer(folder, specials=()):
     """Token i is byte i, and BOS is added in front of text."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = transformers.convert_slow_tokenizer.bytes_to_unicode()
+    alphabet = bytes_to_unicode()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: b for b, c in alphabet.items()}, []))
     backend.pre_tokenizer, backend.decoder = byte_level, tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([*SPECIALS, *specials])

@@ -6,6 +6,7 @@ are added in order: by several programs for few rows and by one for many, with t
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import torch
 import triton
@@ -234,7 +235,8 @@ class PackedProduct:
         """The tile, and how many programs share each one."""
         segments = triton.cdiv(len(self._cells), self._segment_chunks)
         if rows <= FEW_ROWS:
-            return _FEW_ROWS_TILE, segments
+            # With a fourth stage of 8-bit cells, fewer programs would fit on a processor.
+            return replace(_FEW_ROWS_TILE, stages=4 if self._cells.shape[1] == 1 else 3), segments
         if self._tiles(rows, _SOME_ROWS_TILE) < self._chip.processors * 3 // 2:
             return _SOME_ROWS_TILE, segments
         fills = rows > 64 and self._tiles(rows, _MANY_ROWS_TILE) >= self._chip.processors * 3 // 4
