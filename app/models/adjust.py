@@ -3,6 +3,8 @@
 All are functions of the token table, so a sequence that is computed again sees the same ones.
 """
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -55,5 +57,12 @@ def _mask(ops: Ops, scores: Tensor, masks: dict[int, bytes]) -> None:
     packed = np.full((len(scores), -(-scores.shape[1] // 8)), 0xFF, np.uint8)
     for index, mask in masks.items():
         packed[index] = np.frombuffer(mask, np.uint8, packed.shape[1])
-    bits = ops.upload(packed)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=ops.device)
-    scores.masked_fill_((bits & 1).flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
+    ceilings = _ceilings(ops.device).index_select(0, ops.upload(packed.ravel()).int())
+    scores.clamp_(max=ceilings.view(len(scores), -1)[:, : scores.shape[1]])
+
+
+@cache
+def _ceilings(device: torch.device) -> Tensor:
+    """For each byte of a mask, the most that its eight tokens may score."""
+    allowed = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return torch.where(allowed == 1, torch.inf, -torch.inf).to(device)

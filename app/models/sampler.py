@@ -57,7 +57,9 @@ class Sampler:
         if reported:
             picked = self._ops.upload(np.array(reported))
             tops = wanted[reported].tolist()
-            logprobs = self._logprobs(logits[picked], tokens[picked].clamp_(min=0), tops)
+            logprobs = self._logprobs(
+                logits.index_select(0, picked), tokens[picked].clamp_(min=0), tops
+            )
         return tokens.to("cpu", non_blocking=True), reported, logprobs
 
     def draw(
@@ -74,19 +76,23 @@ class Sampler:
         needs_adjusting = lengths < table.adjusted_until[rows]
         if masks:
             needs_adjusting[[at for at in masks if at < len(rows)]] = True
-        # Their first draws must not replace the drafts that penalties are about to count.
-        targets = np.where(needs_adjusting, table.spare_cell, cells)
-        tokens, logits = self._launch(hidden, sources, targets, draws)
+        adjusted = needs_adjusting.nonzero()[0]
+        later_draws, later_cells = draws[adjusted], cells[adjusted]
+        # Their first draws are cheap, and must not replace the drafts that penalties will count.
+        draws["temperature"][adjusted], cells[adjusted] = 0, table.spare_cell
+        tokens, logits = self._launch(hidden, sources, cells, draws)
 
-        if adjusted := needs_adjusting.nonzero()[0].tolist():
+        if len(adjusted):
             # Drawn again from float32 copies. The others never are, so neighbours change no bits.
-            picked = ops.upload(np.array(adjusted))
-            device_draws, _, _ = self._split_inputs(self._buckets.round_up(len(rows)))
-            scores = logits[picked, : self._limit].float()
-            own_masks = {place: masks[at] for place, at in enumerate(adjusted) if at in masks}
+            picked = ops.upload(adjusted)
+            scores = logits[:, : self._limit].index_select(0, picked).float()
+            own_masks = {n: masks[at] for n, at in enumerate(adjusted.tolist()) if at in masks}
             adjust(ops, table, scores, rows[adjusted], lengths[adjusted], own_masks)
-            tokens[picked] = ops.sample(scores, device_draws[picked])
-            self._store(tokens[picked], ops.upload(cells[adjusted]))
+            drawn = ops.sample(
+                scores, ops.upload(later_draws.view(np.int32)).view(-1, _DRAW_FIELDS)
+            )
+            tokens[picked] = drawn
+            self._store(drawn, ops.upload(later_cells))
         return tokens, logits
 
     def score(
@@ -116,15 +122,12 @@ class Sampler:
         return (tokens, logits) if count == size else (tokens[:count], logits[:count])
 
     def _run(self, hidden: Tensor, size: int) -> list[Tensor]:
-        draws, cells, sources = self._split_inputs(size)
+        inputs = self._inputs[: (_DRAW_FIELDS + 2) * aligned(size)].view(_DRAW_FIELDS + 2, -1)
+        draws, (cells, sources) = inputs[:-2].view(-1, _DRAW_FIELDS)[:size], inputs[-2:, :size]
         logits = self._head(self._ops.take(hidden, sources))
         tokens = self._ops.sample(logits[:, : self._limit], draws)
         self._store(tokens, cells)
         return [tokens, logits]
-
-    def _split_inputs(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = self._inputs[: (_DRAW_FIELDS + 2) * aligned(size)].view(_DRAW_FIELDS + 2, -1)
-        return inputs[:-2].view(-1, _DRAW_FIELDS)[:size], inputs[-2, :size], inputs[-1, :size]
 
     def _store(self, tokens: Tensor, cells: Tensor) -> None:
         self._ops.put_tokens(self._table.tokens, cells, tokens, self._limit)

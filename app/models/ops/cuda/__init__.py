@@ -62,6 +62,8 @@ class CudaOps(Ops):
                 product(torch.empty(rows, product.inputs, dtype=self.dtype, device=self.device))
 
     def prepare(self, row_counts: Sequence[int]) -> None:
+        """Loading is over. Waking torch's threads to stage an upload would only delay a step."""
+        torch.set_num_threads(1)
         self._products.prepare(row_counts)
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
