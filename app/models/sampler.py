@@ -77,22 +77,21 @@ class Sampler:
         if masks:
             needs_adjusting[[at for at in masks if at < len(rows)]] = True
         adjusted = needs_adjusting.nonzero()[0]
+        if not len(adjusted):
+            return self._launch(hidden, sources, cells, draws)
+
         later_draws, later_cells = draws[adjusted], cells[adjusted]
         # Their first draws are cheap, and must not replace the drafts that penalties will count.
         draws["temperature"][adjusted], cells[adjusted] = 0, table.spare_cell
         tokens, logits = self._launch(hidden, sources, cells, draws)
-
-        if len(adjusted):
-            # Drawn again from float32 copies. The others never are, so neighbours change no bits.
-            picked = ops.upload(adjusted)
-            scores = logits[:, : self._limit].index_select(0, picked).float()
-            own_masks = {n: masks[at] for n, at in enumerate(adjusted.tolist()) if at in masks}
-            adjust(ops, table, scores, rows[adjusted], lengths[adjusted], own_masks)
-            drawn = ops.sample(
-                scores, ops.upload(later_draws.view(np.int32)).view(-1, _DRAW_FIELDS)
-            )
-            tokens[picked] = drawn
-            self._store(drawn, ops.upload(later_cells))
+        # Drawn again from float32 copies. The others never are, so neighbours change no bits.
+        picked = ops.upload(adjusted)
+        scores = logits[:, : self._limit].index_select(0, picked).float()
+        own_masks = {n: masks[at] for n, at in enumerate(adjusted.tolist()) if at in masks}
+        adjust(ops, table, scores, rows[adjusted], lengths[adjusted], own_masks)
+        drawn = ops.sample(scores, ops.upload(later_draws.view(np.int32)).view(-1, _DRAW_FIELDS))
+        tokens[picked] = drawn
+        self._store(drawn, ops.upload(later_cells))
         return tokens, logits
 
     def score(
