@@ -31,11 +31,20 @@ def check(matrix, dtype, tolerance, biased=False, chip=None):
     outputs, inputs = matrix.codes.shape
     x = torch.randn(2048, inputs, device=GPU, dtype=dtype)
     bias = torch.randn(outputs, device=GPU, dtype=dtype) if biased else None
-    linear = CudaOps(GPU, dtype, chip).quantized_linear(matrix, bias)
+    ops = CudaOps(GPU, dtype, chip)
+    linear = ops.quantized_linear(matrix, bias)
     whole = linear(x)
     wanted = ReferenceOps(GPU, dtype).quantized_linear(matrix, bias)(x[::32].float())
     assert relative_error(whole[::32], wanted) < tolerance
-    assert [n for n in HEIGHTS if not torch.equal(linear(x[-n:].clone()), whole[-n:])] == []
+
+    def differing(heights):
+        return [n for n in heights if not torch.equal(linear(x[-n:].clone()), whole[-n:])]
+
+    assert differing(HEIGHTS) == []
+    if not matrix.rounds_inputs:
+        ops.prepare(HEIGHTS)
+        assert bool(linear.streamed) == (ops.chip.hopper and inputs % 64 == 0)
+        assert differing(range(1, 17)) == []
 
 
 @pytest.mark.parametrize("shape", LLAMA_8B + ODD, ids=str)
@@ -55,7 +64,7 @@ def test_a_rank_of_an_act_order_matrix(kind, dtype):
 
 
 def test_the_layout_for_ampere(dtype):
-    chip = dataclasses.replace(Chip.of(GPU), copy_engine=False)
+    chip = dataclasses.replace(Chip.of(GPU), copy_engine=False, hopper=False)
     check(
         random_matrix("int4", 4096, 4096, 32, GPU), dtype, torch.finfo(dtype).eps * 1.5, chip=chip
     )
@@ -68,6 +77,29 @@ def test_fp8_with_rounded_inputs(shape, dtype):
         pytest.skip("needs Hopper")
     matrix = random_matrix("fp8", *shape, shape[1], GPU, rounds_inputs=True)
     check(matrix, dtype, 0.04, biased=shape in ODD)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "size", "activation", "gated"),
+    [
+        ("int4", (28672, 4096), 128, "silu", True),
+        ("int8", (59408, 1088), 32, "silu", True),  # two waves, and a short last tile
+        ("nf4", (2064, 4736), 64, "gelu_tanh", True),
+        ("fp8", (4112, 4160), 32, "gelu", False),
+        ("int8", (14784, 4096), 32, "relu", False),  # the largest stages
+        ("int4", (16, 64), 32, "silu", True),
+    ],
+    ids=str,
+)
+def test_fusing_an_activation_changes_no_bit(kind, shape, size, activation, gated, dtype):
+    ops, bias = CudaOps(GPU, dtype), torch.randn(shape[0], device=GPU, dtype=dtype)
+    linear = ops.quantized_linear(random_matrix(kind, *shape, size, GPU), bias)
+    x = torch.randn(64, shape[1], device=GPU, dtype=dtype)
+    wanted = ops.activate(linear(x), activation, gated)
+    fused = ops.activated(linear, activation, gated)
+    ops.prepare(HEIGHTS)
+    assert bool(linear.streamed) == ops.chip.hopper
+    assert [n for n in range(1, 18) if not torch.equal(fused(x[-n:]), wanted[-n:])] == []
 
 
 def test_segments_add_up_alike_in_every_replay():

@@ -38,6 +38,7 @@ def _fma(dtype):
 
 INSTRUCTIONS = {
     "mov.b32": lambda a: a,
+    "or.b32": lambda a, b: a | b,
     "and.b32": lambda a, b: a & b,
     "shl.b32": lambda a, b: a << b,
     "shr.u32": lambda a, b: a >> b,
@@ -52,6 +53,7 @@ def run(program, output_count, inputs):
     """Arrays of 32-bit values in, the bits of the output operands out."""
     words = [np.ascontiguousarray(array).view(np.uint32).astype(np.uint64) for array in inputs]
     registers = {f"${output_count + index}": word for index, word in enumerate(words)}
+    registers["%ctaid.z"] = np.uint64(0)
     for line in program.strip("{}\n").split(";")[:-1]:
         name, *operands = re.split(r"[\s,{}]+", line.strip())
         if "{" in line:

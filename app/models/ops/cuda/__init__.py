@@ -18,7 +18,7 @@ from .chip import Chip
 from .fp8_linear import Fp8Product
 from .launch import rehearsal
 from .packed_linear import PackedProduct
-from .products import Product, Products
+from .products import Packed, Product, Products
 
 
 class CudaOps(Ops):
@@ -29,13 +29,13 @@ class CudaOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
-        self._products = Products(self.chip, dtype)
+        self._products = Products(self.chip, device, dtype)
         self._quantized: list[Fp8Product | PackedProduct] = []
 
     @property
     def _early(self) -> bool:
-        """Quantized products that started early would crowd onto a few processors."""
-        return not self._quantized
+        """Triton's quantized products, started early, would crowd onto a few processors."""
+        return all(self.chip.hopper and isinstance(p, PackedProduct) for p in self._quantized)
 
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return indexing.take(table, indices)
@@ -48,10 +48,10 @@ class CudaOps(Ops):
 
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
         if matrix.rounds_inputs and self.chip.copy_engine:
-            self._quantized.append(Fp8Product(matrix, bias, self.chip))
-        else:
-            self._quantized.append(PackedProduct(matrix, bias, self.dtype, self.chip))
-        return self._quantized[-1]
+            self._quantized.append(rounding := Fp8Product(matrix, bias, self.chip))
+            return rounding
+        self._quantized.append(packed := PackedProduct(matrix, bias, self.dtype, self.chip))
+        return self._products.build_packed(packed)
 
     def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:
         calls = {p.variant(rows): (p, rows) for p in self._quantized for rows in row_counts}
@@ -73,7 +73,7 @@ class CudaOps(Ops):
         return elementwise.activate(x, activation, gated)
 
     def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
-        if isinstance(linear, Product):
+        if isinstance(linear, Product | Packed):
             return self._products.activated(linear, activation, gated)
         return super().activated(linear, activation, gated)
 

@@ -37,14 +37,16 @@ class Kernel:
 
 
 def load_kernels(
-    source: Path, names: Sequence[str], define: str, most_shared_memory: int
+    source: Path, names: Sequence[str], strings: dict[str, str], most_shared_memory: int
 ) -> list[Kernel]:
+    """Each of `strings` becomes a macro."""
     program = _checked(
         nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
     )
     for name in names:
         _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
-    options = [b"-arch=sm_90a", b"-std=c++17", b"--fmad=false", define.encode()]
+    options = [b"-arch=sm_90a", b"-std=c++17", b"--fmad=false", b"-I" + bytes(source.parent)]
+    options += [f'-D{name}="{text}"'.encode() for name, text in strings.items()]
     if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
@@ -58,11 +60,12 @@ def load_kernels(
     return [Kernel(function, most_shared_memory) for function in functions]
 
 
-def tensor_map(view: Tensor, box: Sequence[int]) -> Any:
-    """For copies of 16-bit values, swizzled by 128 bytes.
+def tensor_map(view: Tensor, box: Sequence[int], swizzled: bool) -> Any:
+    """For copies of 16-bit values, which may be swizzled by 128 bytes.
 
     What lies outside the view reads as zero, but slowly, so a box should fit.
     """
+    kinds = driver.CUtensorMapSwizzle
     return _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -73,7 +76,7 @@ def tensor_map(view: Tensor, box: Sequence[int]) -> Any:
             [driver.cuuint32_t(size) for size in reversed(box)],
             [driver.cuuint32_t(1)] * view.dim(),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            kinds.CU_TENSOR_MAP_SWIZZLE_128B if swizzled else kinds.CU_TENSOR_MAP_SWIZZLE_NONE,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

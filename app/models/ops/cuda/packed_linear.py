@@ -1,8 +1,9 @@
 """Products that unpack their weights in registers. One kernel serves every format.
 
 With so few bytes to read, a program for each tile of outputs would leave the chip idle. So the
-inputs are cut into segments, fixed by the matrix's shape. Each is summed from zero, and the sums
-are added in order: by several programs for few rows and by one for many, with the same bits.
+chunks of inputs are dealt in turn to segments, whose number the matrix's shape fixes. Each is
+summed from zero, and the sums are added in order: by several programs for few rows and by one for
+many, with the same bits.
 """
 
 from collections.abc import Hashable
@@ -20,9 +21,11 @@ from .launch import await_inputs, launch
 from .linear import FEW_ROWS, Tile
 
 CHUNK = 128  # inputs in one step; four threads share them, and each has four cells of eight
+WARP_LINES = 16  # outputs that a warp sums
+WARPS_PER_PROCESSOR = 28  # at most
+_ENOUGH_WARPS, _SCHEDULERS = 12, 4  # of a processor
 _MAX_SEGMENTS = 8
 _SEGMENT_CHUNKS = 4  # at least
-_PROGRAMS_PER_PROCESSOR = 4
 
 
 @triton.jit
@@ -60,7 +63,7 @@ def _settled(total: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
 
 
-@triton.jit(do_not_specialize=["rows", "chunks", "segment_chunks"])
+@triton.jit(do_not_specialize=["rows", "chunks", "segments"])
 def _packed_kernel(
     x: tl.tensor,
     cells: tl.tensor,
@@ -74,7 +77,7 @@ def _packed_kernel(
     inputs: tl.tensor,
     height: tl.tensor,
     chunks: tl.tensor,
-    segment_chunks: tl.tensor,
+    segments: tl.tensor,
     PROGRAM: tl.constexpr,
     WORDS: tl.constexpr,
     RUNS: tl.constexpr,
@@ -83,39 +86,37 @@ def _packed_kernel(
     OUTPUTS: tl.constexpr,
 ) -> None:
     """Given `sums`, a program takes one segment, and the last of a tile to finish adds them up."""
-    tile, segment, segments = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    tile, segment = tl.program_id(0), tl.program_id(1)
     row_tiles = tl.cdiv(rows, ROWS)
     m = tile % row_tiles * ROWS + tl.arange(0, ROWS)
     n = tile // row_tiles * OUTPUTS + tl.arange(0, OUTPUTS)
     k, live = tl.arange(0, 128), m[None, :] < rows
-    begin, end = 0, chunks
-    if sums is not None:
-        begin = segment * segment_chunks
-        end = tl.minimum(begin + segment_chunks, chunks)
     cells += n[:, None] * 16 + tl.arange(0, 16)[None, :]
     factors += n[:, None] * RUNS + tl.arange(0, RUNS)[None, :]
     values = x + m.to(tl.int64)[None, :] * inputs + k[:, None]
 
     await_inputs()
     total, part = tl.zeros((OUTPUTS, ROWS), tl.float32), tl.zeros((OUTPUTS, ROWS), tl.float32)
-    left = segment_chunks
-    for chunk in range(begin, end):
+    chunk = segment
+    for _ in range(chunks if sums is None else tl.cdiv(chunks - segment, segments)):
         first = tl.load(cells + chunk * WORDS * height * 16)
         second = tl.load(cells + (chunk * 2 + 1) * height * 16) if WORDS == 2 else first
         scaling = tl.load(factors + chunk * height * RUNS)
         right = tl.load(values + chunk * 128, live & (chunk * 128 + k < inputs)[:, None], 0.0)
         weights = _unpack(first, second, scaling, PROGRAM, ADJACENT).to(right.dtype, bitcast=True)
         part = _settled(tl.dot(weights, right, part))
+        chunk += segments
         if sums is None:
-            left -= 1
-            if left == 0:
+            ends = chunk >= chunks
+            chunk = tl.where(ends, (chunk & (segments - 1)) + 1, chunk)
+            if ends:
                 total += part
-                part, left = tl.zeros_like(part), segment_chunks
+                part = tl.zeros_like(part)
 
     places = m.to(tl.int64)[None, :] * outputs + n[:, None]
     wanted = live & (n < outputs)[:, None]
     if sums is None:
-        _finish(total + part, bias, y + places, n, outputs, wanted)
+        _finish(total, bias, y + places, n, outputs, wanted)
     else:
         tl.store(sums + segment * rows * outputs + places, part, wanted)
         tl.debug_barrier()  # one thread announces the stores of all
@@ -169,60 +170,57 @@ class PackedProduct:
     def __init__(
         self, matrix: Quantized, bias: Tensor | None, dtype: torch.dtype, chip: Chip
     ) -> None:
-        self._outputs, self.inputs = matrix.codes.shape
-        self._bias, self._chip = bias, chip
-        self._program = unpack.program(matrix.kind, dtype)
+        self.outputs, self.inputs = matrix.codes.shape
+        self.bias, self._chip = bias, chip
+        self.program = unpack.program(matrix.kind, dtype)
         # How many neighbouring inputs a thread gives the tensor cores: wgmma's, or mma's.
         self._adjacent = 2 if chip.copy_engine else 4
 
-        height = triton.cdiv(self._outputs, _MANY_ROWS_TILE.outputs) * _MANY_ROWS_TILE.outputs
+        height = triton.cdiv(self.outputs, _MANY_ROWS_TILE.outputs) * _MANY_ROWS_TILE.outputs
         runs = in_runs(matrix.padded(height), CHUNK)
         chunks = runs.codes.shape[1] // CHUNK
         by_thread = runs.codes.view(height, chunks, -1, 4, self._adjacent).transpose(2, 3)
         cells = unpack.pack_cells(matrix.kind, by_thread.reshape(height, chunks, 16, 8))
-        self._cells = cells.permute(1, 3, 0, 2).contiguous()  # [chunk, word, output, cell]
+        self.cells = cells.permute(1, 3, 0, 2).contiguous()  # [chunk, word, output, cell]
         factors = torch.stack([runs.scales, unpack.offsets(matrix.kind, runs.zeros, dtype)], 2)
         factors = factors.to(dtype).view(torch.int32).view(height, chunks, -1)
-        self._factors = factors.transpose(0, 1).contiguous()  # [chunk, output, run]
+        self.factors = factors.transpose(0, 1).contiguous()  # [chunk, output, run]
         self._order = None if runs.order is None else runs.order.int()
 
-        busy = _PROGRAMS_PER_PROCESSOR * chip.processors
-        segments = min(triton.cdiv(busy, height // _FEW_ROWS_TILE.outputs), _MAX_SEGMENTS)
-        self._segment_chunks = max(triton.cdiv(chunks, segments), _SEGMENT_CHUNKS)
-        self._arrivals = self._cells.new_zeros(busy)
-        self.bytes = self._cells.nbytes + self._factors.nbytes
+        self.segments = _count_segments(self.outputs, chunks, chip)
+        self._arrivals = self.cells.new_zeros(WARPS_PER_PROCESSOR * chip.processors)
+        self.bytes = self.cells.nbytes + self.factors.nbytes
 
     def variant(self, rows: int) -> Hashable:
         """Calls that agree in this run the same compiled kernels."""
-        shape = self._outputs, self.inputs, self._factors.shape, self._program
-        return shape, self._bias is None, self._order is None, self._plan(rows)
+        shape = self.outputs, self.inputs, self.factors.shape, self.program
+        return shape, self.bias is None, self._order is None, self._plan(rows)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._order is not None:
-            x = _gather(x, self._order)
-        (rows, inputs), (chunks, words, height, _) = x.shape, self._cells.shape
+        x = self.in_order(x)
+        (rows, inputs), (chunks, words, height, _) = x.shape, self.cells.shape
         tile, segments = self._plan(rows)
-        y = x.new_empty(rows, self._outputs)
+        y = x.new_empty(rows, self.outputs)
         sums = y.new_empty(segments, *y.shape, dtype=torch.float32) if segments > 1 else None
         launch(
             _packed_kernel,
             (self._tiles(rows, tile), segments),
             x,
-            self._cells,
-            self._factors,
-            self._bias,
+            self.cells,
+            self.factors,
+            self.bias,
             y,
             sums,
             self._arrivals,
             rows,
-            self._outputs,
+            self.outputs,
             inputs,
             height,
             chunks,
-            self._segment_chunks,
-            PROGRAM=self._program,
+            self.segments,
+            PROGRAM=self.program,
             WORDS=words,
-            RUNS=self._factors.shape[2],
+            RUNS=self.factors.shape[2],
             ADJACENT=self._adjacent,
             ROWS=tile.rows,
             OUTPUTS=tile.outputs,
@@ -231,19 +229,32 @@ class PackedProduct:
         )
         return y
 
+    def in_order(self, x: Tensor) -> Tensor:
+        """With its columns where the packed matrix has them."""
+        return x if self._order is None else _gather(x, self._order)
+
     def _plan(self, rows: int) -> tuple[Tile, int]:
         """The tile, and how many programs share each one."""
-        segments = triton.cdiv(len(self._cells), self._segment_chunks)
+        segments = self.segments
         if rows <= FEW_ROWS:
             # With a fourth stage of 8-bit cells, fewer programs would fit on a processor.
-            return replace(_FEW_ROWS_TILE, stages=4 if self._cells.shape[1] == 1 else 3), segments
+            return replace(_FEW_ROWS_TILE, stages=4 if self.cells.shape[1] == 1 else 3), segments
         if self._tiles(rows, _SOME_ROWS_TILE) < self._chip.processors * 3 // 2:
             return _SOME_ROWS_TILE, segments
         fills = rows > 64 and self._tiles(rows, _MANY_ROWS_TILE) >= self._chip.processors * 3 // 4
         return _MANY_ROWS_TILE if fills and self._chip.copy_engine else _SOME_ROWS_TILE, 1
 
     def _tiles(self, rows: int, tile: Tile) -> int:
-        return -(-rows // tile.rows) * -(-self._outputs // tile.outputs)
+        return -(-rows // tile.rows) * -(-self.outputs // tile.outputs)
+
+
+def _count_segments(outputs: int, chunks: int, chip: Chip) -> int:
+    """The lowest power of two that keeps each scheduler of a processor equally busy."""
+    segments, warps = 1, triton.cdiv(outputs, WARP_LINES * chip.processors)
+    most = min(WARPS_PER_PROCESSOR // warps, chunks // _SEGMENT_CHUNKS, _MAX_SEGMENTS)
+    while 2 * segments <= most and (warps < _ENOUGH_WARPS or warps % _SCHEDULERS):
+        segments, warps = 2 * segments, 2 * warps
+    return segments
 
 
 def _gather(x: Tensor, order: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Chooses, for each height, the fastest of the products that give the same bits.
 
-The definition is `one_pass_product`. The streamed product is faster on few rows, and cuBLASLt on
-many. Each is used only for the shapes and heights on which it has matched at start-up.
+The definitions are `one_pass_product` and `PackedProduct`. The streamed products are faster on few
+rows, and cuBLASLt on many. Each is used only for the shapes and heights on which it has matched at
+start-up.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from .chip import Chip
 from .cublas import heights_for_library
 from .elementwise import activate
 from .linear import FEW_ROWS, Tile, one_pass_product
+from .packed_linear import PackedProduct
 
 if TYPE_CHECKING:
     from .streamed import StreamedProducts
@@ -64,20 +66,43 @@ class Product:
         return one_pass_product(x, self.weight, self.bias, tile, activation, gated)
 
 
+@dataclass
+class Packed:
+    matrix: PackedProduct
+    bytes: int
+    streamed: "StreamedProducts | None" = None
+
+    def __call__(
+        self, x: Tensor, activation: Activation | None = None, gated: bool = False
+    ) -> Tensor:
+        if len(x) <= FEW_ROWS and self.streamed:
+            return self.streamed.packed(x, self.matrix, activation, gated)
+        return activate(self.matrix(x), activation, gated) if activation else self.matrix(x)
+
+
 class Products:
-    def __init__(self, chip: Chip, dtype: torch.dtype) -> None:
-        self._chip, self._dtype = chip, dtype
+    def __init__(self, chip: Chip, device: torch.device, dtype: torch.dtype) -> None:
+        self._chip, self._device, self._dtype = chip, device, dtype
         # Few rows are bound by memory, so what counts is how many loads are in flight.
         stages = min(8, chip.shared_memory // ((FEW_ROWS + 64) * 128 * 2))
         self._few_rows_tile = Tile(FEW_ROWS, 64, 128, stages, 4)
         self._shapes: dict[tuple[torch.Size, bool], _Shape] = {}
+        self._packed: dict[Hashable, list[Packed]] = {}
+        self._activations: set[Activation] = set()
 
     def build(self, weight: Tensor, bias: Tensor | None) -> Product:
         fresh = _Shape(weight, bias, self._few_rows_tile)
         return Product(weight, bias, self._shapes.setdefault((weight.shape, bias is None), fresh))
 
-    def activated(self, product: Product, activation: Activation, gated: bool) -> Linear:
-        product.shape.activations.add((activation, gated))
+    def build_packed(self, matrix: PackedProduct) -> Packed:
+        product = Packed(matrix, matrix.bytes)
+        self._packed.setdefault(matrix.variant(FEW_ROWS), []).append(product)
+        return product
+
+    def activated(self, product: Product | Packed, activation: Activation, gated: bool) -> Linear:
+        self._activations.add(activation)
+        if isinstance(product, Product):
+            product.shape.activations.add((activation, gated))
         return lambda x: product(x, activation, gated)
 
     def rehearse(self, row_counts: Sequence[int]) -> None:
@@ -105,12 +130,25 @@ class Products:
                     shape.streamed = streamed
                 else:
                     log.info("Triton computes few rows of the %d x %d product.", *weight.shape)
+        for alike in self._packed.values():
+            if self._streams(alike[0].matrix):
+                for product in alike:
+                    product.streamed = self._streamed
+
+    def _streams(self, matrix: PackedProduct) -> bool:
+        if not (streamed := self._streamed) or not streamed.takes_packed(matrix):
+            return False
+        x = torch.randn(FEW_ROWS, matrix.inputs, dtype=self._dtype, device=self._device)
+        wanted = matrix(x)
+        if all(streamed.packed(x[:n], matrix).equal(wanted[:n]) for n in (1, FEW_ROWS)):
+            return True
+        log.info("Triton computes few rows of the %d x %d product.", matrix.outputs, matrix.inputs)
+        return False
 
     def _tabulate(self) -> None:
         if self._streamed:
-            for shape in self._shapes.values():
-                for activation, _ in shape.activations:
-                    self._streamed.tabulate(activation, shape.weight.device)
+            for activation in self._activations:
+                self._streamed.tabulate(activation, self._device)
 
     @cached_property
     def _streamed(self) -> "StreamedProducts | None":

@@ -1,100 +1,6 @@
-// y = x W' for a few rows of x, on Hopper. TYPE is "bf16" or "f16".
-//
-// One thread copies pieces of W and x into a ring in shared memory, and four warps multiply them.
-// The copies of W start before the kernel that writes x has ended, which Triton cannot express.
+// y = x W' for a few rows of x, on Hopper. One warp group multiplies tiles of up to 64 lines.
 
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
-
-constexpr int LINE_BYTES = 128;  // of shared memory: a chunk of 64 inputs from a row of W or x
-constexpr int MULTIPLIERS = 128;
-
-struct __align__(64) TensorMap { u64 opaque[16]; };
-
-struct Layout {
-    int rows, width;  // of y
-    int gated;        // a tile's lines alternate between a gate and its partner
-    int lines;        // of W in a tile, at most 64
-    int chunks;       // in a stage of the ring: first those of W, then those of x
-    int steps;        // stages to a tile
-    int stages, stage_bytes;
-};
-
-struct Ring {
-    const Layout& layout;
-    u32 start;
-    int slot = 0, lap = 0;
-
-    __device__ u32 weights(int at) const { return start + at * layout.stage_bytes; }
-    __device__ u32 values(int at) const {
-        return weights(at) + layout.lines * layout.chunks * LINE_BYTES;
-    }
-    __device__ u32 filled(int at) const { return weights(layout.stages) + 16 * at; }
-    __device__ u32 emptied(int at) const { return filled(at) + 8; }
-    __device__ void advance() {
-        if (++slot == layout.stages) slot = 0, ++lap;
-    }
-};
-
-__device__ float widen(u16 bits) {
-    float value;
-    asm("cvt.f32." TYPE " %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-}
-
-__device__ u16 narrow(float value) {
-    u16 bits;
-    asm("cvt.rn." TYPE ".f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-}
-
-__device__ void await_lap(u32 barrier, int lap) {
-    asm volatile("{ .reg .pred done; AGAIN:"
-                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
-                 :: "r"(barrier), "r"(lap & 1) : "memory");
-}
-
-__device__ void release(u32 barrier) {
-    if (threadIdx.x % 32 == 0)
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
-}
-
-__device__ void copy(const TensorMap& from, int row, int chunk, u32 to, u32 barrier, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {0, 0, %2, %3}], [%4], %5;"
-                 :: "r"(to), "l"(&from), "r"(row), "r"(chunk), "r"(barrier), "l"(policy)
-                 : "memory");
-}
-
-__device__ void feed(const TensorMap& x, const TensorMap& weight, Ring ring) {
-    const Layout& layout = ring.layout;
-    u64 read_once, read_often;  // without the hint, the weights arrive about a tenth slower
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(read_once));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(read_often));
-    asm volatile("prefetch.tensormap [%0];" :: "l"(&x));
-    const int columns = layout.lines >> layout.gated, head_start = min(layout.stages, layout.steps);
-    const int bytes = (layout.lines + layout.rows) * layout.chunks * LINE_BYTES;
-    const auto copy_values = [&](int step, int slot) {
-        copy(x, 0, step * layout.chunks, ring.values(slot), ring.filled(slot), read_often);
-    };
-    int begun = 0;
-    for (int first = blockIdx.x * columns; first < layout.width; first += gridDim.x * columns) {
-        for (int step = 0; step < layout.steps; ++step, ring.advance()) {
-            const u32 filled = ring.filled(ring.slot);
-            if (ring.lap) await_lap(ring.emptied(ring.slot), ring.lap - 1);
-            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                         :: "r"(filled), "r"(bytes) : "memory");
-            copy(weight, first, step * layout.chunks, ring.weights(ring.slot), filled, read_once);
-            if (++begun > head_start) {
-                copy_values(step, ring.slot);
-            } else if (begun == head_start) {
-                asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-                for (int at = 0; at < head_start; ++at) copy_values(at, at);
-            }
-        }
-    }
-}
+#include "ring.cuh"
 
 // How the tensor cores find an operand: lines swizzled by 128 bytes, in groups of eight.
 __device__ u64 describe(u32 address) {
@@ -145,22 +51,16 @@ __device__ void add_tile(float (&sums)[SUMS], Ring& ring) {
 
 // `activation` holds the result for each 16-bit value. It and `bias` may be null.
 template <int ROWS, int CHUNKS>
-__global__ void __launch_bounds__(MULTIPLIERS + 32, 1) streamed_product(
+__global__ void __launch_bounds__(128 + 32, 1) streamed_product(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,
     const u16* __restrict__ bias, const float* __restrict__ activation, u16* __restrict__ y,
     const __grid_constant__ Layout layout
 ) {
-    extern __shared__ __align__(1024) char shared[];
-    Ring ring{layout, u32(__cvta_generic_to_shared(shared))};
-    if (threadIdx.x < layout.stages)
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], 4;"
-                     "fence.proxy.async.shared::cta;"
-                     :: "r"(ring.filled(threadIdx.x)), "r"(ring.emptied(threadIdx.x)) : "memory");
-    __syncthreads();
-    if (__shfl_sync(~0u, threadIdx.x, 0) == MULTIPLIERS) {  // the compiler sees whole warps branch
-        if (threadIdx.x == MULTIPLIERS) feed(x, weight, ring);
-        return;
-    }
+    Ring ring = open_ring(layout);
+    const auto copy_weights = [&](int first, int step, u32 to, u32 barrier, u64 policy) {
+        copy(weight, first, step * CHUNKS, to, barrier, policy);
+    };
+    if (feeds(x, ring, copy_weights)) return;
 
     const int columns = layout.lines >> layout.gated, lane = threadIdx.x % 32;
     for (int first = blockIdx.x * columns; first < layout.width; first += gridDim.x * columns) {

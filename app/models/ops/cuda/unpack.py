@@ -93,6 +93,9 @@ def _look_up(table: list[float], dtype: torch.dtype) -> list[str]:
     entries = torch.tensor(table, dtype=dtype).view(torch.uint8).view(16, 2)
     low, high = entries.T.contiguous().view(torch.uint32).tolist()
     lines = [
+        ".reg .b32 low<4>, high<4>",
+        "mov.b32 a, %ctaid.z",  # always zero; the compiler would reload constants at every use
+        *(f"or.b32 low{at}, a, {low[at]:#x}; or.b32 high{at}, a, {high[at]:#x}" for at in range(4)),
         "and.b32 c, $8, 0x77777777",
         "shr.u32 d, $8, 1",
         f"lop3.b32 d, d, 0x44444444, 0x32103210, {_AND_OR}",
@@ -100,10 +103,10 @@ def _look_up(table: list[float], dtype: torch.dtype) -> list[str]:
     for pair in (0, 2):
         if pair:
             lines += ["shr.u32 c, c, 16", "shr.u32 d, d, 16"]
-        for name, words in (("low", low), ("high", high)):
+        for name in ("low", "high"):
             lines += [
-                f"prmt.b32 a, {words[0]:#x}, {words[1]:#x}, c",
-                f"prmt.b32 b, {words[2]:#x}, {words[3]:#x}, c",
+                f"prmt.b32 a, {name}0, {name}1, c",
+                f"prmt.b32 b, {name}2, {name}3, c",
                 f"prmt.b32 {name}, a, b, d",
             ]
         lines.append(f"prmt.b32 pair{pair}, low, high, 0x5140")
