@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path)
     parser.add_argument("chart", type=Path)
-    parser.add_argument("--terabytes-per-s", type=float, default=4.3, help="default: an H200's")
+    parser.add_argument("--terabytes-per-s", type=float, default=3.05, help="4.3 for an H200")
     parser.add_argument("--teraflops", type=float, default=690, help="sustained, in bf16")
     args = parser.parse_args()
     runs = defaultdict[tuple[str, str], list[float]](list)
