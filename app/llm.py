@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar, overload
 
-from .api import offline
-from .api.body import Json, validate
-from .api.chat import ChatRequest
-from .api.completions import CompletionRequest
-from .api.schemas import GenerationRequest
+from .api.http.body import Json, validate
+from .api.openai import offline
+from .api.openai.chat import ChatRequest
+from .api.openai.completions import CompletionRequest
+from .api.openai.schemas import GenerationRequest
 from .config import EngineSettings
 from .errors import RequestError, excerpt
 from .generation.background import Background

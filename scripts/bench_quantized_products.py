@@ -6,8 +6,8 @@ import argparse
 import torch
 from triton.testing import do_bench_cudagraph
 
-from tailrace.models.ops.cuda import CudaOps
-from tailrace.models.quant.matrix import BITS, Quantized, even_groups
+from tailrace.ops.cuda import CudaOps
+from tailrace.ops.quantized import BITS, Quantized, even_groups
 
 SHAPES = {"qkv": (6144, 4096), "out": (4096, 4096), "up": (28672, 4096), "down": (4096, 14336)}
 GROUP_SIZES = {"bf16": 0, "int4": 128, "nf4": 64, "int8": 128, "fp8": 0}

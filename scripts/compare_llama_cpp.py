@@ -20,8 +20,8 @@ from tailrace.bench.client import measure
 WORKLOADS = ["cpu-single", "cpu-batch"]
 # What the front process and a worker import.
 MODULES = [
-    "tailrace.main, tailrace.generation.launch, tailrace.api.server, huggingface_hub.hf_api",
-    "tailrace.models.startup",
+    "tailrace.main, tailrace.generation.launch, tailrace.api.http.server, huggingface_hub.hf_api",
+    "tailrace.worker.startup",
 ]
 
 

@@ -16,14 +16,14 @@ import tailrace
 from tailrace.bench.client import measure
 from tailrace.bench.workloads import WORKLOADS
 from tailrace.config import EngineSettings
-from tailrace.hub import fetch_model
-from tailrace.models.checkpoint import Checkpoint
-from tailrace.models.quant.integers import gptq_tensors
-from tailrace.models.quant.matrix import Quantized, even_groups
-from tailrace.models.startup import load_runner
+from tailrace.loading.checkpoint import Checkpoint
+from tailrace.loading.hub import fetch_model
+from tailrace.loading.quant.integers import gptq_tensors
+from tailrace.ops.quantized import Quantized, even_groups
 from tailrace.protocol import Admission, Sampling, Start, StepPlan
 from tailrace.quantizer.dataset import read_pieces
 from tailrace.text.tokenizer import Tokenizer
+from tailrace.worker.startup import load_runner
 
 FORMATS = ["none", "int8", "fp8", "nf4", "fp4", "gptq", "nearest"]
 LENGTH, GROUP_SIZE = 512, 64

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from tailrace.config import EngineSettings
 from tailrace.errors import StartupError
-from tailrace.hub import fetch_model
+from tailrace.loading.hub import fetch_model
 from tests.support import tiny
 from tests.support.offline import Offline
 from tests.support.server import GPT2, TAILRACE, Server, run_cli, wait_until

@@ -6,21 +6,27 @@ from pathlib import Path
 import pytest
 
 APP = Path(__file__).parents[1] / "app"
-COMMON = {"config", "errors", "logs", "model_files", "protocol"}
+COMMON = {"config", "errors", "logs", "protocol"}
 MAY_IMPORT = {
-    "api": {"generation", "scheduler", "text"},
-    "cluster": {"hub", "scheduler"},
     "ray_serve": {"api", "generation"},
-    "generation": {"cluster", "hub", "kv_cache", "progress", "scheduler", "text"},
-    "text": set(),
+    "api": {"chat", "engine", "generation", "scheduler", "text"},
+    "chat": {"generation", "loading", "text"},
+    "generation": {"chat", "engine", "kv_cache", "loading", "progress", "scheduler", "text"},
+    "text": {"loading"},
+    "engine": {"kv_cache", "loading", "scheduler"},
     "scheduler": {"kv_cache"},
     "kv_cache": set(),
-    "worker": {"models"},
-    "models": {"kv_cache", "sharding"},
+    "quantizer": {
+        *("chat", "kv_cache", "loading", "models", "ops"),
+        *("progress", "sharding", "text", "worker"),
+    },
+    "worker": {"kv_cache", "loading", "models", "ops", "sharding"},
+    "models": {"kv_cache", "loading", "ops", "sharding", "worker"},
+    "loading": {"ops", "sharding"},
+    "ops": {"sharding"},
     "sharding": set(),
-    "quantizer": {"hub", "models", "progress", "sharding", "text"},
 }
-FRONT = "api", "cluster", "ray_serve", "generation", "text", "scheduler", "kv_cache"
+FRONT = "ray_serve", "api", "chat", "generation", "text", "engine", "scheduler", "kv_cache"
 
 
 def imports(path):

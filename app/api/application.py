@@ -10,16 +10,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ..config import ServerSettings
 from ..generation.service import Service
 from ..generation.wakeups import Turns
-from . import metrics, openai, playground, status, tgi, tokens
-from .auth import RequireKey
-from .body import hoist_definitions
-from .errors import install_error_handlers
-from .lifetime import CancelOnDisconnect
-from .request_log import PROBES, LogRequests
-from .shortcut import Shortcut
+from . import metrics, playground, status, tokens
+from .http.access import RequireKey
+from .http.body import hoist_definitions
+from .http.errors import install_error_handlers
+from .http.lifetime import CancelOnDisconnect
+from .http.request_log import PROBES, LogRequests
+from .http.shortcut import Shortcut
+from .openai import routes as openai
+from .tgi import routes as tgi
 
 if TYPE_CHECKING:
-    from .spans import Tracer
+    from .http.spans import Tracer
 
 
 def create_app(service: Service, settings: ServerSettings, tracer: "Tracer | None") -> ASGIApp:

@@ -8,9 +8,9 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from ..engine.stats import LATENCY_BOUNDS, Latencies
 from ..generation.service import Service
-from ..scheduler.stats import LATENCY_BOUNDS, Latencies
-from .lifetime import service_of
+from .http.lifetime import service_of
 
 router = APIRouter()
 

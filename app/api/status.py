@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 
 from ..errors import EngineError
 from ..generation.service import Service
-from .body import Json
-from .lifetime import service_of
-from .responses import json_response
+from .http.body import Json
+from .http.lifetime import service_of
+from .http.responses import json_response
 
 router = APIRouter()
 

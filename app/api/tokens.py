@@ -8,12 +8,12 @@ from pydantic import Field
 
 from ..generation.prompts import check_ids
 from ..text.tokenizer import Tokenizer
-from .body import Json, Schema, documented, read_body, read_with, validate
-from .conversation import Conversation
-from .errors import use_tgi_errors
-from .lifetime import service_of
-from .responses import json_response
-from .schemas import TokenIds
+from .http.body import Json, Schema, documented, read_body, read_with, validate
+from .http.errors import use_tgi_errors
+from .http.lifetime import service_of
+from .http.responses import json_response
+from .openai.conversation import Conversation
+from .openai.schemas import TokenIds
 
 router = APIRouter()
 

@@ -61,10 +61,10 @@ def generate(
 def _stream(
     model: str, engine: EngineSettings, fields: dict[str, Any], prompt: str, chat: bool
 ) -> None:
-    from ..api.body import validate
-    from ..api.chat import ChatRequest
-    from ..api.completions import CompletionRequest
-    from ..api.offline import stream_text
+    from ..api.http.body import validate
+    from ..api.openai.chat import ChatRequest
+    from ..api.openai.completions import CompletionRequest
+    from ..api.openai.offline import stream_text
 
     body = (
         validate(fields | {"messages": [{"role": "user", "content": prompt}]}, ChatRequest)

@@ -8,11 +8,11 @@ from typing import Self
 
 import msgspec
 
-from ..api import offline
-from ..api.body import Json, parse, validate
-from ..api.chat import ChatRequest
-from ..api.completions import CompletionRequest
-from ..api.errors import error_body
+from ..api.http.body import Json, parse, validate
+from ..api.http.errors import error_body
+from ..api.openai import offline
+from ..api.openai.chat import ChatRequest
+from ..api.openai.completions import CompletionRequest
 from ..errors import TailraceError
 from ..generation.service import Service
 from ..progress import ProgressDisplay

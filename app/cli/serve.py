@@ -44,8 +44,8 @@ async def _run(
     from ..generation.launch import Launch
 
     with Launch(model, engine) as launch:
-        from ..api import server as http  # FastAPI imports while the weights load
-        from ..api.tracing import open_tracing
+        from ..api.http import server as http  # FastAPI imports while the weights load
+        from ..api.http.tracing import open_tracing
 
         with open_tracing() as tracer:
             service = await launch.ready()

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+from ..engine.engine import Engine
 from ..errors import RequestError, TailraceError
-from ..scheduler.engine import Engine
 from .choice import Choice
 from .options import Options
 from .prompts import Prompt

@@ -8,16 +8,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from ..chat.template import ChatTemplate
 from ..config import EngineSettings
+from ..engine.engine import Engine
+from ..engine.executors.local import LocalExecutor
+from ..engine.executors.ranks import Executor
+from ..engine.supervisor import Supervisor
 from ..errors import StartupError
-from ..hub import fetch_model
+from ..loading.hub import fetch_model
 from ..progress import ProgressDisplay
 from ..protocol import NGRAM
-from ..scheduler.engine import Engine
-from ..scheduler.local import LocalExecutor
-from ..scheduler.ranks import Executor
-from ..scheduler.supervisor import Supervisor
-from ..text.chat_template import ChatTemplate
 from ..text.tokenizer import Tokenizer
 from .grammar import GrammarCompiler
 from .options import Defaults
@@ -115,6 +115,6 @@ def _choose_executor(settings: EngineSettings) -> Executor:
         return LocalExecutor(settings.tensor_parallel_size)
     if not find_spec("ray"):
         raise StartupError("--executor ray needs Ray; install Tailrace with its ray extra.")
-    from ..cluster.executor import RayExecutor
+    from ..engine.executors.ray.executor import RayExecutor
 
     return RayExecutor(settings)

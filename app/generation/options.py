@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import StartupError
-from ..model_files import read_json
+from ..loading.files import read_json
 from ..protocol import Sampling
 from ..text.tokenizer import Tokenizer
 from .grammar import Grammar

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
+from ..chat.template import ChatTemplate
 from ..config import EngineSettings
+from ..engine.engine import Engine
 from ..errors import RequestError, UnknownModelError, excerpt
 from ..kv_cache.manager import BlockTable
 from ..protocol import Ready
-from ..scheduler.engine import Engine
 from ..scheduler.sequence import Sequence
-from ..text.chat_template import ChatTemplate
 from ..text.constraints import Constraint
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer

@@ -1,1 +1,1 @@
-"""What a worker runs: checkpoints, model code, sampling and the ops beneath them."""
+"""Model code: what a family's config means, and the layers that run it."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from .ops.base import Attention, Ints, Spans
-from .ops.tiles import unroll
+from ..ops.base import Attention, Ints, Spans
+from ..ops.tiles import unroll
 
 
 @dataclass(frozen=True)

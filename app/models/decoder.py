@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..loading.weights import Weights
+from ..ops.base import Activation, Heads, Norm, ScoreBias, Scoring
 from ..sharding.layers import Outputs, Projection, column_parallel, row_parallel
 from ..sharding.partition import HeadShare, feature_share, head_share, scaled
 from .batch import Batch
-from .ops.base import Activation, Heads, Norm, ScoreBias, Scoring
 from .positions import alibi_slopes
 from .spec import ModelSpec
-from .weights import Weights
 
 
 class Mlp:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .model_config import ModelConfig
+from ..loading.model_config import ModelConfig
 
 
 @dataclass(frozen=True)

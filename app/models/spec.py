@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import StartupError
-from .model_config import ModelConfig
-from .ops.base import Activation
+from ..loading.model_config import ModelConfig
+from ..ops.base import Activation
 from .positions import Rope
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
+from ..loading.weights import Weights
+from ..ops.base import Heads, ScoreBias, Scoring
 from ..sharding.layers import Linear, Projection, column_parallel, row_parallel
 from ..sharding.partition import head_share, scaled
 from .batch import Batch
 from .decoder import Mlp
-from .ops.base import Heads, ScoreBias, Scoring
 from .positions import distance_buckets
 from .spec import T5Spec
-from .weights import Weights
 
 _UNSCALED = Scoring(1.0)
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
+from ..chat.template import ChatTemplate
 from ..errors import RequestError, StartupError, first_line
-from ..text.chat_template import ChatTemplate
 from ..text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

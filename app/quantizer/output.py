@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import StartupError
-from ..hub import OLD_TOKENIZER_FILES, SETTINGS_FILES
+from ..loading.hub import OLD_TOKENIZER_FILES, SETTINGS_FILES
 
 _COPIED = *SETTINGS_FILES, *OLD_TOKENIZER_FILES, "*.py", "LICENSE*", "NOTICE*"
 

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..chat.template import ChatTemplate
 from ..errors import StartupError
-from ..hub import fetch_model
-from ..models.assembly import read_config
-from ..models.checkpoint import Checkpoint
-from ..models.device import choose_dtype, choose_ops, open_device
+from ..loading.checkpoint import Checkpoint
+from ..loading.hub import fetch_model
+from ..loading.model_config import ModelConfig
+from ..loading.quant.scheme import stored_settings
 from ..models.families import FAMILIES
-from ..models.model_config import ModelConfig
-from ..models.quant.calibration import Calibration
-from ..models.quant.scheme import stored_settings
 from ..models.spec import ModelSpec
 from ..progress import ProgressDisplay
 from ..sharding.layers import Projection
-from ..text.chat_template import ChatTemplate
 from ..text.tokenizer import Tokenizer
+from ..worker.assembly import read_config
+from ..worker.device import choose_dtype, choose_ops, open_device
+from .calibration import Calibration
 from .dataset import read_pieces
 from .output import check_writable, write_checkpoint
 from .settings import QuantizeSettings

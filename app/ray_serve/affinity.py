@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from ..api.body import parse
+from ..api.http.body import parse
 from ..errors import RequestError
 
 _CHARACTERS_PER_TOKEN = 4

@@ -11,9 +11,9 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
 from ..api.application import allow_origins
-from ..api.body import MAX_BODY_BYTES, without_stalling
-from ..api.errors import error_response, last_events
-from ..api.request_log import ID_HEADER
+from ..api.http.body import MAX_BODY_BYTES, without_stalling
+from ..api.http.errors import error_response, last_events
+from ..api.http.request_log import ID_HEADER
 from ..errors import EngineError, OverloadedError, TailraceError
 from .affinity import affinity_key
 from .replica import Piece

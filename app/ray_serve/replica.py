@@ -15,7 +15,7 @@ from starlette.types import Message, Scope
 
 from .. import logs
 from ..api.application import calm_garbage_collector, create_app
-from ..api.tracing import open_tracing
+from ..api.http.tracing import open_tracing
 from ..config import EngineSettings, ServerSettings
 from ..errors import EngineError
 from ..generation.launch import Launch

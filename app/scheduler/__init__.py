@@ -1,1 +1,1 @@
-"""Decides what each step computes, and drives the workers through the steps."""
+"""Decides what each step computes. Pure: no I/O, no clock, no tensors."""

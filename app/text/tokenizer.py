@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 
 from ..errors import StartupError
-from ..model_files import read_json
+from ..loading.files import read_json
 from .pieces import Pieces
 
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "mask_token")

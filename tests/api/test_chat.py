@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 import transformers
 
+from tailrace.chat.template import ChatTemplate
 from tailrace.errors import RequestError, StartupError
-from tailrace.text.chat_template import ChatTemplate
 from tailrace.text.tokenizer import Tokenizer
 from tests.api.test_bad_input import refusal
 from tests.support import tiny

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tailrace.api.completions import CompletionRequest
+from tailrace.api.openai.completions import CompletionRequest
 from tests.support import tiny
 from tests.support.server import Server
 

@@ -3,8 +3,8 @@ import platform
 import pytest
 import torch
 
-from tailrace.models.ops.cpu import CpuOps
-from tailrace.models.ops.reference import ReferenceOps
+from tailrace.ops.cpu import CpuOps
+from tailrace.ops.reference import ReferenceOps
 
 CPU = torch.device("cpu")
 # Each takes other branches of simd.h, and tiles of other shapes.

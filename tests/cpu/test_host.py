@@ -12,10 +12,10 @@ import psutil
 import pytest
 import torch
 
-from tailrace.models.ops.cpu import CpuOps, library
-from tailrace.models.ops.cpu.memory import empty
-from tailrace.models.ops.cpu.threads import thread_count
-from tailrace.models.ops.reference import ReferenceOps
+from tailrace.ops.cpu import CpuOps, library
+from tailrace.ops.cpu.memory import empty
+from tailrace.ops.cpu.threads import thread_count
+from tailrace.ops.reference import ReferenceOps
 from tests.support import tiny
 from tests.support.offline import Offline, logprob_errors
 from tests.support.variants import PROMPTS, VARIANTS

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tailrace.models.batch import pack
-from tailrace.models.ops.base import Heads, Limits, Norm, ScoreBias, Scoring
-from tailrace.models.ops.reference import ReferenceOps
 from tailrace.models.positions import Rope, alibi_slopes
-from tailrace.models.quant.matrix import BITS, Quantized
+from tailrace.ops.base import Heads, Limits, Norm, ScoreBias, Scoring
+from tailrace.ops.quantized import BITS, Quantized
+from tailrace.ops.reference import ReferenceOps
 from tests.quant.matrices import KINDS, LAYOUTS, random_matrix
 from tests.support.draws import FILTERS, draws
 

@@ -71,7 +71,7 @@ class Node:
 
     @property
     def workers(self):
-        return self.processes("tailrace.worker import")
+        return self.processes("tailrace.worker.main import")
 
     def vanish(self):
         """As when the power fails: its peers get no word."""

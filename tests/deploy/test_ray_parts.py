@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tailrace.cluster.gate import SECRET_BYTES, admit, listen
-from tailrace.cluster.host import Place
-from tailrace.cluster.ranks import visible_gpus
+from tailrace.engine.executors.ray.gate import SECRET_BYTES, admit, listen
+from tailrace.engine.executors.ray.host import Place
+from tailrace.engine.executors.ray.ranks import visible_gpus
 from tailrace.errors import StartupError
 from tailrace.ray_serve import build
 from tailrace.ray_serve.affinity import affinity_key

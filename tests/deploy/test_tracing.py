@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tailrace.api.tracing import open_tracing
+from tailrace.api.http.tracing import open_tracing
 from tests.deploy.collector import Collector, attributes
 from tests.support.server import Server, read_events, run_cli, wait_until
 
@@ -181,7 +181,7 @@ def test_variables_that_turn_it_off(name, value, warning, monkeypatch, caplog):
 def test_the_extras_are_imported_only_on_demand():
     script = """
 import os, sys
-import tailrace.api.server, tailrace.generation.launch, tailrace.main
+import tailrace.api.http.server, tailrace.generation.launch, tailrace.main
 from tailrace.api.tracing import open_tracing
 with open_tracing():
     assert not {"opentelemetry.sdk", "opentelemetry.instrumentation", "ray"} & {*sys.modules}

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from tailrace.api import responses
-from tailrace.api.envelope import Envelope, StreamOptions
+from tailrace.api.http import responses
+from tailrace.api.openai.envelope import Envelope, StreamOptions
 from tailrace.config import EngineSettings
+from tailrace.engine.engine import Engine
 from tailrace.errors import EngineError
 from tailrace.generation import wakeups
 from tailrace.generation.options import Defaults, Options
 from tailrace.generation.prompts import Prompt
 from tailrace.generation.service import Service
 from tailrace.protocol import NO_TOKEN, Ready, StepResult
-from tailrace.scheduler.engine import Engine
 from tailrace.text.tokenizer import Tokenizer
 
 A, STOP = 97, 98

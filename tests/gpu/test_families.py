@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tailrace.models import startup
 from tailrace.sharding.group import DistributedGroup
+from tailrace.worker import startup
 from tests.models.test_fallback import MODELS
 from tests.support import tiny
 from tests.support.offline import Offline, RankPool, logprob_errors

@@ -7,9 +7,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from tailrace.models.ops.cuda import CudaOps
-from tailrace.models.ops.cuda.chip import Chip
-from tailrace.models.ops.reference import ReferenceOps
+from tailrace.ops.cuda import CudaOps
+from tailrace.ops.cuda.chip import Chip
+from tailrace.ops.reference import ReferenceOps
 from tests.quant.matrices import KINDS, random_matrix, relative_error
 
 pytestmark = pytest.mark.gpu

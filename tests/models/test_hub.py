@@ -2,9 +2,9 @@
 
 import pytest
 
-from tailrace import hub
 from tailrace.config import EngineSettings
 from tailrace.errors import StartupError
+from tailrace.loading import hub
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ import torch
 pytest.importorskip("triton")
 
 from tailrace.models.batch import pack
-from tailrace.models.ops.base import Heads, Limits, Norm, ScoreBias, Scoring
-from tailrace.models.ops.cuda import CudaOps, cublas
-from tailrace.models.ops.cuda.chip import Chip
-from tailrace.models.ops.cuda.linear import Tile, one_pass_product
-from tailrace.models.ops.reference import ReferenceOps
 from tailrace.models.positions import Rope, alibi_slopes
+from tailrace.ops.base import Heads, Limits, Norm, ScoreBias, Scoring
+from tailrace.ops.cuda import CudaOps
+from tailrace.ops.cuda.chip import Chip
+from tailrace.ops.cuda.matmul import cublas
+from tailrace.ops.cuda.matmul.dense import Tile, one_pass_product
+from tailrace.ops.reference import ReferenceOps
 from tests.support.draws import FILTERS, draws
 
 ON_GPU = torch.cuda.is_available()
@@ -113,7 +114,7 @@ def test_fusing_an_activation_changes_no_bit(both, dtype, shape, activation, gat
     "shape", [(2, 64), (106, 192), (3072, 2048), (1000, 8256), (8450, 576), (50258, 768)], ids=str
 )
 def test_the_streamed_product_has_the_bits_of_the_triton_one(dtype, shape):
-    from tailrace.models.ops.cuda.streamed import StreamedProducts
+    from tailrace.ops.cuda.matmul.streamed import StreamedProducts
 
     streamed, tile = StreamedProducts(CHIP, dtype), Tile(16, 64, 128, 3, 4)
     weight, x = randn(*shape, dtype=dtype) / 8, randn(16, shape[1], dtype=dtype)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from tailrace.config import EngineSettings
-from tailrace.hub import fetch_model
+from tailrace.loading.hub import fetch_model
 from tests.support.offline import RankPool, reference_logprobs
 from tests.support.server import SMOLLM, Server
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tailrace.models.ops.reference.sampling import sample
+from tailrace.ops.reference.sampling import sample
 from tests.support.draws import FILTERS, draws
 from tests.support.offline import Offline
 

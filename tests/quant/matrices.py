@@ -2,7 +2,7 @@
 
 import torch
 
-from tailrace.models.quant.matrix import BITS, Quantized, code_values
+from tailrace.ops.quantized import BITS, Quantized, code_values
 
 KINDS = list(BITS)
 LAYOUTS = {

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tailrace.models.ops.reference import ReferenceOps
-from tailrace.models.quant.matrix import BITS, code_values
+from tailrace.ops.quantized import BITS, code_values
+from tailrace.ops.reference import ReferenceOps
 from tests.quant.matrices import KINDS, LAYOUTS, random_matrix, relative_error
 
 CPU = torch.device("cpu")
@@ -20,8 +20,8 @@ def interpreted_ops(monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("tests/gpu runs the kernels themselves")
-    from tailrace.models.ops.cuda import CudaOps
-    from tailrace.models.ops.cuda.chip import Chip
+    from tailrace.ops.cuda import CudaOps
+    from tailrace.ops.cuda.chip import Chip
     from tests.quant import ptx
 
     ptx.install(monkeypatch)
@@ -44,7 +44,7 @@ def test_the_reference_is_right_and_ignores_the_batch(kind, layout):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_unpacking_programs_decode_every_code(kind, dtype):
     pytest.importorskip("triton")
-    from tailrace.models.ops.cuda import unpack
+    from tailrace.ops.cuda.matmul import unpack
     from tests.quant import ptx
 
     matrix = random_matrix(kind, 4096, 8, 8)

@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import load_file
 
 import tailrace
-from tailrace.models.quant.gptq import gptq
+from tailrace.chat.template import ChatTemplate
 from tailrace.quantizer import output
 from tailrace.quantizer.dataset import read_pieces
-from tailrace.text.chat_template import ChatTemplate
+from tailrace.quantizer.gptq import gptq
 from tailrace.text.tokenizer import Tokenizer
 from tests.quant import foreign
 from tests.quant.test_formats import PROMPT, assert_matches

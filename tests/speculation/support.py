@@ -6,8 +6,8 @@ import copy
 import torch
 from msgspec.structs import replace
 
+from tailrace.engine.engine import Engine
 from tailrace.protocol import Sampling
-from tailrace.scheduler.engine import Engine
 from tailrace.scheduler.sequence import Sequence
 from tests.support import tiny
 from tests.support.offline import Output

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.errors import StartupError
-from tailrace.models.memory import worst_drafting_plan
+from tailrace.worker.memory import worst_drafting_plan
 from tests.speculation.support import assert_mixed_verdicts, generate
 from tests.support import tiny
 from tests.support.offline import Offline, RankPool

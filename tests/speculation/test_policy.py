@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tailrace.kv_cache.manager import CacheManager
-from tailrace.models.draft_costs import describe_drafter
-from tailrace.models.ops.base import Limits
+from tailrace.ops.base import Limits
 from tailrace.protocol import MAX_DRAFTS, Verdict
 from tailrace.scheduler.ngram import NgramIndex
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
+from tailrace.worker.speculation.costs import describe_drafter
 
 
 def gpu_scheduler(relative_size, sequences):

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from tailrace.models.ops.base import DRAW
+from tailrace.ops.base import DRAW
 
 FILTERS = [
     {"temperature": 0},

@@ -10,10 +10,10 @@ import torch
 
 from tailrace.config import EngineSettings
 from tailrace.kv_cache.manager import CacheManager
-from tailrace.models.startup import load_runner
 from tailrace.protocol import Sampling, Start
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
+from tailrace.worker.startup import load_runner
 
 
 @dataclass

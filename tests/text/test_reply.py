@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.text.reply import ReplyParser
+from tailrace.chat.reply import ReplyParser
 
 TOOLS = ("weather", "time")
 OSLO = '{"city": "Os}lo \\" {", "days": [1, {"a": 2}]}'

@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from ...errors import StartupError, first_line
+from ...loading.model_config import ModelConfig
+from ...loading.quant.scheme import Scheme
+from ...ops.base import Ops
 from ...protocol import Start
-from ..device import choose_limits
-from ..model_config import ModelConfig
-from ..ops.base import Ops
-from ..quant.scheme import Scheme
-from ..runner import Runner
+from ...worker.device import choose_limits
+from ...worker.runner import Runner
 from .packed import try_packed
 from .sequential import SequentialRunner
 

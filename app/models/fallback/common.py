@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...errors import StartupError, first_line
+from ...ops.base import Ints, Limits, Ops
 from ...protocol import Admission, Progress, Sampling, StepPlan
-from ..ops.base import Ints, Limits, Ops
-from ..runner import Runner
+from ...worker.runner import Runner
 
 _MAX_STEP_TOKENS = 2048  # a step may hold logits for all of its tokens
 

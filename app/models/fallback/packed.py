@@ -8,11 +8,11 @@ import transformers
 from torch import Tensor
 
 from ...kv_cache.storage import CacheLayout
+from ...ops.base import Heads, Limits, Ops, Scoring
+from ...ops.tiles import unroll
 from ...protocol import StepPlan
+from ...worker.runner import Forward
 from ..batch import Batch
-from ..ops.base import Heads, Limits, Ops, Scoring
-from ..ops.tiles import unroll
-from ..runner import Forward
 from .common import FallbackRunner, wanted_counts
 
 _NAME = "tailrace"

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...ops.base import Limits, Ops
 from ...protocol import StepPlan
-from ..ops.base import Limits, Ops
-from ..runner import Forward
+from ...worker.runner import Forward
 from .common import FallbackRunner, wanted_counts
 
 _STATE_NAMES = "past_key_values", "cache_params", "state"

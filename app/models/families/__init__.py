@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..model_config import ModelConfig
+from ...loading.model_config import ModelConfig
 from ..spec import ModelSpec, T5Spec
 from . import bigcode, bloom, falcon, gpt2, llama, mistral, neox, qwen, t5
 

@@ -1,6 +1,6 @@
 """BLOOM."""
 
-from ..model_config import ModelConfig
+from ...loading.model_config import ModelConfig
 from ..spec import ModelSpec, TensorNames
 
 NAMES = TensorNames(

@@ -1,6 +1,6 @@
 """GPT-2."""
 
-from ..model_config import ModelConfig
+from ...loading.model_config import ModelConfig
 from ..spec import ModelSpec, TensorNames, read_activation
 
 NAMES = TensorNames(

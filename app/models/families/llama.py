@@ -1,6 +1,6 @@
 """Llama, and the many models that copy it."""
 
-from ..model_config import ModelConfig
+from ...loading.model_config import ModelConfig
 from ..positions import read_rope
 from ..spec import ModelSpec, TensorNames, read_activation
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..model_config import ModelConfig
+from ...loading.model_config import ModelConfig
 from ..spec import ModelSpec, read_windows
 from . import llama
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..model_config import ModelConfig
+from ...loading.model_config import ModelConfig
 from ..positions import read_rope
 from ..spec import ModelSpec, TensorNames, read_activation
 

@@ -1,6 +1,6 @@
 """T5, T5 v1.1 and Flan-T5."""
 
-from ..model_config import ModelConfig
+from ...loading.model_config import ModelConfig
 from ..spec import T5Spec, read_activation
 
 

@@ -11,7 +11,7 @@ def install(folder):
         os._exit(3)
     import torch
 
-    from tailrace.models.native import DecoderRunner
+    from tailrace.worker.native import DecoderRunner
 
     forward = DecoderRunner.forward
 
@@ -35,5 +35,5 @@ def install(folder):
     DecoderRunner.forward = faulty_forward
 
 
-if any(".worker import" in argument for argument in sys.orig_argv):
+if any(".worker.main import" in argument for argument in sys.orig_argv):
     install(Path(os.environ["FAULTS"]))

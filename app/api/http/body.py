@@ -1,0 +1,133 @@
+"""Reads a JSON body within the limits, and validates it with errors that name the field."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import pydantic_core
+from fastapi import Request
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from ...errors import BodyTooLargeError, RequestError
+from .json_limits import check_structure
+
+Json = dict[str, Any]
+
+MAX_BODY_BYTES = 16 * 2**20
+_INLINE_BYTES = 2**16
+# What an unsupported field may hold, since it asks for what happens anyway: this, or else false.
+_HARMLESS = {
+    "function_call": "none",
+    "include_reasoning": True,
+    "tool_choice": "none",
+    "verbosity": "medium",
+}
+
+
+class Schema(BaseModel):
+    """Unknown fields are ignored, and null means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="ignore", protected_namespaces=())
+
+    # Fields of other servers that would change the answer, so ignoring them would mislead.
+    unsupported: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_refuse_unsupported(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name in cls.unsupported:
+            if name in data and not _is_harmless(name, data[name]):
+                raise RequestError(f"{name} is not supported.", name, "unsupported_parameter")
+        return {key: value for key, value in data.items() if value is not None}
+
+
+def _is_harmless(name: str, value: object) -> bool:
+    usual = _HARMLESS.get(name, False)
+    return value in (None, [], {}) or (type(value) is type(usual) and value == usual)  # 0 == False
+
+
+S = TypeVar("S", bound=Schema)
+T = TypeVar("T")
+
+
+def expecting(description: str) -> WrapValidator:
+    """One plain error for a union, in place of one for each of its members."""
+
+    def check(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(check)
+
+
+def documented(schema: Any) -> dict[str, Any]:
+    """The `openapi_extra` of a route with this body, or union of them; see `hoist_definitions`."""
+    described = TypeAdapter(schema).json_schema(ref_template="#/components/schemas/{model}")
+    return {
+        "requestBody": {"required": True, "content": {"application/json": {"schema": described}}}
+    }
+
+
+def hoist_definitions(document: dict[str, Any]) -> None:
+    """Move the nested schemas of `documented` bodies to where their references point."""
+    shared = document.setdefault("components", {}).setdefault("schemas", {})
+    for path in document["paths"].values():
+        for operation in path.values():
+            for content in operation.get("requestBody", {}).get("content", {}).values():
+                shared.update(content["schema"].pop("$defs", {}))
+
+
+async def read_body(request: Request, schema: type[S]) -> S:
+    return await read_with(request, lambda data: validate(data, schema))
+
+
+async def read_with(request: Request, check: Callable[[Json], T]) -> T:
+    too_large = BodyTooLargeError(f"The request body is over {MAX_BODY_BYTES // 2**20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return await without_stalling(body, lambda: check(parse(body)))
+
+
+async def without_stalling(body: bytes | bytearray, parsing: Callable[[], T]) -> T:
+    """On a thread, if the body is large enough to hold up the event loop."""
+    return parsing() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(parsing)
+
+
+def parse(body: bytes | bytearray) -> Json:
+    check_structure(body)
+    try:
+        data = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
+    except ValueError as error:
+        raise RequestError(f"The request is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise RequestError("The request must be a JSON object.")
+    return data
+
+
+def validate(data: Json, schema: type[S]) -> S:
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+            raise cause from None
+        path = ".".join(str(part)[:40] for part in first["loc"])
+        problem = first["msg"].removeprefix("Value error, ")
+        raise RequestError(f"{path}: {problem}.", path.partition(".")[0]) from None

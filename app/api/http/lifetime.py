@@ -1,0 +1,61 @@
+"""Ties a request's work to its connection."""
+
+import asyncio
+from contextlib import ExitStack
+
+from fastapi import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...generation.generation import Generation
+from ...generation.options import Options
+from ...generation.prompts import Prompt
+from ...generation.service import Service
+from .request_log import record_of
+
+_CLEANUP = "tailrace.cleanup"
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def start_generation(request: Request, prompts: list[Prompt], options: Options) -> Generation:
+    """Start a generation that is cancelled when the request ends, however it ends."""
+    generation = service_of(request).generate(prompts, options)
+    request.scope[_CLEANUP].callback(generation.cancel)
+    record_of(request.scope).generation = generation
+    return generation
+
+
+class CancelOnDisconnect:
+    """Once a body has been read, interrupts its handler as soon as the client goes away."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        interrupt = asyncio.timeout(None)
+
+        async def watch() -> None:
+            await receive()  # after the body, the only message is the disconnect
+            interrupt.reschedule(0)
+
+        async def receive_then_watch() -> Message:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ConnectionAbortedError
+            if not message.get("more_body"):
+                cleanup.callback(asyncio.create_task(watch()).cancel)
+            return message
+
+        try:
+            async with interrupt:
+                with ExitStack() as cleanup:
+                    scope[_CLEANUP] = cleanup
+                    await self._app(scope, receive_then_watch, send)
+        except ConnectionAbortedError:
+            pass
+        except TimeoutError:
+            if not interrupt.expired():
+                raise

@@ -1,0 +1,135 @@
+"""The request and the choices of /v1/completions."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ...errors import RequestError
+from ...generation.choice import Choice, Delta
+from ...generation.generation import Generation
+from ...generation.options import Options
+from ...generation.prompts import Prompt
+from ...generation.service import Service
+from ...protocol import MAX_TOP_LOGPROBS, Logprobs
+from ...text.detokenizer import Detokenizer
+from ...text.tokenizer import Tokenizer
+from ..http.body import Json, expecting
+from .envelope import Envelope
+from .schemas import GenerationRequest, TokenIds
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Annotated[
+        str
+        | TokenIds
+        | Annotated[list[str], Field(fail_fast=True)]
+        | Annotated[list[TokenIds], Field(fail_fast=True)],
+        expecting("a string, a list of strings, a list of token ids, or a list of such lists"),
+    ]
+    suffix: str | None = None
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    add_special_tokens: bool = True
+
+    unsupported = (*GenerationRequest.unsupported, "tool_choice", "tools", "top_logprobs")
+
+    async def prepare(self, service: Service) -> tuple[list[Prompt], Options]:
+        service.check_model(self.model)
+        if self.echo and self.suffix:
+            raise RequestError("echo cannot be combined with suffix.", "echo")
+        options = self.options(
+            fallback_max_tokens=16,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.echo and self.logprobs is not None,
+        )
+        given = self._prompts()
+        service.check_options(options, len(given))
+        prompts = [
+            await service.prompts.encode(
+                prompt,
+                add_special_tokens=self.add_special_tokens,
+                truncate=self.truncation(service, options),
+                suffix=self.suffix,
+            )
+            for prompt in given
+        ]
+        return prompts, await service.constrain(options, self.constraint())
+
+    def envelope(self, service: Service, generation: Generation) -> Envelope:
+        render = ChoiceRenderer(self, service.tokenizer)
+        return Envelope(generation, "cmpl", "text_completion", service.name, render)
+
+    def _prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [self.prompt]  # type: ignore[list-item]
+        return self.prompt  # type: ignore[return-value]
+
+
+class ChoiceRenderer:
+    """Renders what a choice has produced since the last call: a chunk of it, or all of it."""
+
+    def __init__(self, body: CompletionRequest, tokenizer: Tokenizer) -> None:
+        self._echo, self._return_ids = body.echo, body.return_token_ids
+        self._with_logprobs = body.logprobs is not None
+        self._tokenizer, self._add_special_tokens = tokenizer, body.add_special_tokens
+        self._echo_lengths: dict[Choice, int] = {}
+
+    def __call__(self, choice: Choice) -> Json:
+        delta = choice.take()
+        echo, echo_offsets = self._echo_of(choice) if self._echo and delta.first else ("", [])
+        entry: Json = {
+            "index": choice.index,
+            "text": echo + delta.text,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._with_logprobs:
+            shift = self._echo_lengths.setdefault(choice, len(echo))
+            entry["logprobs"] = self._logprobs(choice, delta, echo_offsets, shift)
+        if self._return_ids:
+            entry["token_ids"] = delta.token_ids
+            entry["prompt_token_ids"] = choice.prompt.token_ids if delta.first else None
+        return entry
+
+    def _echo_of(self, choice: Choice) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts."""
+        written, tokenizer = choice.prompt.text, self._tokenizer
+        if written is not None and not self._with_logprobs:
+            return written, []
+        detokenizer = Detokenizer(tokenizer, skipped=frozenset(), starts_text=True)
+        text, offsets = "", []
+        for token in choice.prompt.token_ids:
+            offsets.append(len(text))
+            special = written is not None and token in tokenizer.special_ids
+            # A BOS that the tokenizer added is a token, but no part of the text.
+            if not special or tokenizer.pieces.label(token).strip() in (written or ""):
+                text += detokenizer.add(token)
+        text += detokenizer.flush()
+        if written is None or text == written:
+            return text, offsets
+        # Tokens need not spell their text: SentencePiece drops a first space, and Qwen normalizes.
+        starts = tokenizer.starts(written, choice.prompt.token_ids, self._add_special_tokens)
+        return (written, starts) if starts else (text, offsets)
+
+    def _logprobs(self, choice: Choice, delta: Delta, echo_offsets: list[int], shift: int) -> Json:
+        tokens, entries = delta.token_ids, list[Logprobs | None](delta.logprobs)
+        if echo_offsets:
+            tokens = choice.prompt.token_ids + tokens
+            entries = [None, *(choice.seq.prompt_logprobs or ()), *entries]
+        return {
+            "tokens": [self._tokenizer.pieces.label(token) for token in tokens],
+            "token_logprobs": [entry and entry.chosen for entry in entries],
+            "top_logprobs": [e and self._top(t, e) for t, e in zip(tokens, entries, strict=True)],
+            "text_offset": echo_offsets + [shift + offset for offset in delta.offsets],
+        }
+
+    def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
+        """The likeliest tokens, and the chosen one. Of two that print alike, one shows its id."""
+        label = self._tokenizer.pieces.label
+        own, top = label(token), dict[str, float]()
+        for other, value in zip(entry.top_ids, entry.top_values, strict=True):
+            name = label(other)
+            taken = other != token and (name == own or name in top)
+            top[f"token_id:{other}" if taken else name] = value
+        top[own] = entry.chosen
+        return top

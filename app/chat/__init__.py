@@ -1,0 +1,1 @@
+"""A conversation in, typed reply events out."""

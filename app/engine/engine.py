@@ -1,0 +1,268 @@
+"""The asyncio loop around the scheduler. It keeps steps in flight, and outlives the workers."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..config import EngineSettings
+from ..errors import EngineError, OverloadedError, RequestError, TailraceError
+from ..kv_cache.manager import CacheManager
+from ..protocol import NO_TOKEN, Drafts, Logprobs, Masks, Ready, StepResult, Verdict
+from ..scheduler.scheduler import FinishReason, Scheduler, Step
+from ..scheduler.sequence import Sequence
+from .stats import Stats
+from .supervisor import Supervisor, WorkerLostError
+from .suspects import Suspects
+
+log = logging.getLogger(__name__)
+
+STEPS_IN_FLIGHT = 2
+_BRIEF_STEP = 0.004  # seconds; too short to hide the planning of the next, so one more flies
+_SHUTTING_DOWN = "The server is shutting down."
+_NO_TOKEN = (
+    "No token could be sampled: the request bans every token, or the model's logits are not "
+    "finite (if it runs in float16, try --dtype bfloat16)."
+)
+
+
+class Listener(Protocol):
+    """Receives one sequence's output. Called on the event loop, so each call must be quick."""
+
+    def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
+        """Return true to stop the sequence here. See `Sequence.quiet_until` for fewer calls."""
+
+    def on_error(self, error: TailraceError) -> None: ...
+
+    def allowed_tokens(self) -> bytes:
+        """The mask for the next token of a constrained sequence. May be asked for twice."""
+
+    def allowed_after(self, drafts: list[int]) -> list[bytes]:
+        """The mask that would follow each draft, for as long as the drafts are allowed."""
+
+
+@dataclass(slots=True)
+class _Client:
+    listener: Listener
+    arrived: float
+
+
+class Engine:
+    def __init__(self, workers: Supervisor, ready: Ready, settings: EngineSettings) -> None:
+        cache = CacheManager(ready.num_blocks, ready.block_size, ready.reuses_prefixes)
+        self.scheduler = Scheduler(
+            cache, settings.max_num_seqs, ready.token_budget, ready.drafter, ready.row_tile
+        )
+        self.stats = Stats()
+        self.recovering = False  # requests queue meanwhile
+        self.failure: str | None = None  # why requests are refused, from now on
+        self._workers, self._settings = workers, settings
+        self._clients: dict[Sequence, _Client] = {}
+        self._in_flight: deque[Step] = deque()
+        self._suspects = Suspects()
+        self._launch_queued = False
+        self._depth, self._last_result, self._drafts = STEPS_IN_FLIGHT, 0.0, bool(ready.drafter)
+
+    def submit(self, sequences: list[tuple[Sequence, Listener]]) -> None:
+        """Queue all of a request's sequences, or none. An idle engine takes any request."""
+        if self.failure:
+            raise EngineError(self.failure)
+        waiting, limit = len(self.scheduler.waiting), self._settings.max_waiting_requests
+        starting = len(self.scheduler.free_rows) if self._may_start_more() else 0
+        if self._clients and waiting + len(sequences) - starting > limit:
+            raise OverloadedError(f"The queue is full, with {waiting} waiting; retry shortly.")
+        for seq, listener in sequences:
+            self._clients[seq] = _Client(listener, time.monotonic())
+            self.scheduler.add(seq)
+        self._launch_soon()
+
+    def cancel(self, seq: Sequence) -> None:
+        if self._clients.pop(seq, None):
+            self.scheduler.finish(seq)
+            self._suspects.forget(seq)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and wait for the open ones."""
+        self.failure = _SHUTTING_DOWN
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._clients:  # noqa: ASYNC110  (no event to pay for on every request)
+                    await asyncio.sleep(0.05)
+
+    async def run(self) -> None:
+        """Serve until cancelled, or raise EngineError if the workers cannot be brought back."""
+        reason = _SHUTTING_DOWN
+        try:
+            while True:
+                try:
+                    self._on_result(await self._workers.next_result())
+                except WorkerLostError as loss:
+                    await self._recover(loss)
+        except EngineError as error:
+            reason = str(error)
+            raise
+        finally:
+            self.failure = reason
+            for seq in list(self._clients):
+                self._fail(seq, EngineError(reason))
+
+    def _may_start_more(self) -> bool:
+        return not (self.recovering or self.scheduler.out_of_room)
+
+    def _may_launch(self) -> bool:
+        """A step's masks must reach the workers before the next plan does."""
+        flying = len(self._in_flight)
+        if flying < STEPS_IN_FLIGHT:
+            return not (flying and self.scheduler.isolated)
+        return flying < self._depth and not self._in_flight[-1].plan.awaits_masks
+
+    def _launch_soon(self) -> None:
+        if not self._launch_queued:  # requests that arrive together share their first step
+            self._launch_queued = True
+            asyncio.get_running_loop().call_soon(self._launch)
+
+    def _launch(self) -> None:
+        self._launch_queued, scheduler = False, self.scheduler
+        if self.recovering:
+            return
+        if not self._in_flight:
+            scheduler.isolate(self._suspects.next_to_isolate())
+        while self._may_launch() and (step := scheduler.schedule()):
+            self._workers.send(step.plan)
+            self._in_flight.append(step)
+            for seq in step.first_admitted:
+                self._count_admission(seq)
+            if len(self._in_flight) == 1:
+                self._send_masks(step)
+
+    def _on_result(self, result: StepResult) -> None:
+        step = self._in_flight.popleft()
+        plan = step.plan
+        if self._suspects:
+            for seq, start, count in zip(step.sequences, plan.starts, plan.counts, strict=True):
+                self._suspects.survived(seq, start + count)
+        for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
+            step.sequences[chunk].add_prompt_logprobs(plan.starts[chunk], entries)
+        before, now = self._last_result, time.monotonic()
+        self._last_result = now
+        self._depth = STEPS_IN_FLIGHT + (now - before < _BRIEF_STEP and not self._drafts)
+        for index, drafts in plan.drafts.items():
+            self._settle(step.sequences[plan.sampled[index]], drafts, result.verdicts.get(index))
+        quiet, sequences, sampled = 0, step.sequences, plan.sampled
+        for index, token in enumerate(result.tokens):
+            seq = sequences[sampled[index]]
+            if seq.finished:
+                continue
+            if (  # most tokens of a large batch, so it makes no call
+                len(seq.tokens) < seq.quiet_until
+                and seq.last_token_at == before
+                and token != NO_TOKEN
+                and token not in seq.sampling.stop_ids
+            ):
+                seq.tokens.append(token)
+                seq.pending -= 1
+                seq.last_token_at = now
+                quiet += 1
+            else:
+                self._deliver(seq, token, result.logprobs.get(index), now)
+        self.stats.generation_tokens += quiet
+        self.stats.between_tokens.observe(now - before, quiet)
+        for index, verdict in result.verdicts.items():
+            seq = step.sequences[plan.sampled[index]]
+            for token, logprobs in zip(verdict.tokens, verdict.logprobs, strict=True):
+                if not seq.finished:
+                    self._deliver(seq, token, logprobs, now)
+        if self._in_flight:
+            self._send_masks(self._in_flight[0])
+        self._launch()
+
+    def _settle(self, seq: Sequence, drafts: Drafts, verdict: Verdict | None) -> None:
+        if seq.finished:
+            return
+        self.scheduler.settle(seq, drafts.count, verdict)
+        if verdict:
+            self.stats.draft_tokens += verdict.drafted
+            self.stats.accepted_tokens += len(verdict.tokens)
+
+    def _deliver(self, seq: Sequence, token: int, logprobs: Logprobs | None, now: float) -> None:
+        if token == NO_TOKEN:
+            self._fail(seq, EngineError(_NO_TOKEN))
+            return
+        client, stats = self._clients[seq], self.stats
+        if seq.last_token_at:
+            stats.between_tokens.observe(now - seq.last_token_at)
+        else:
+            stats.first_token.observe(now - client.arrived)
+        seq.last_token_at = now
+        stats.generation_tokens += seq.max_tokens > 0
+        finish = self.scheduler.confirm(seq, token)
+        try:
+            if client.listener.on_token(token, logprobs, finish):
+                finish = "stop"
+        except Exception as error:
+            self._fail(seq, _contained(error))
+            return
+        if finish:
+            self.cancel(seq)
+            stats.finished[finish] += 1
+            stats.end_to_end.observe(now - client.arrived)
+
+    def _send_masks(self, step: Step) -> None:
+        """A step's masks depend on the tokens of the step before it, so they follow its plan."""
+        if not step.plan.awaits_masks:
+            return
+        allowed, sampled = {}, step.plan.sampled
+        for index, chunk in enumerate(sampled):
+            seq = step.sequences[chunk]
+            if seq.constrained and not seq.finished:
+                listener = self._clients[seq].listener
+                try:
+                    allowed[index] = listener.allowed_tokens()
+                    if drafts := step.plan.drafts.get(index):
+                        masks = listener.allowed_after(drafts.guessed(len(seq.tokens)))
+                        for depth, mask in enumerate(masks, 1):
+                            allowed[index + depth * len(sampled)] = mask
+                except Exception as error:
+                    self._fail(seq, _contained(error))
+        self._workers.send(Masks(allowed))
+
+    async def _recover(self, loss: WorkerLostError) -> None:
+        """The same act as preemption, for everyone at once."""
+        self.recovering, began = True, time.monotonic()
+        self.stats.restarts += 1
+        log.error("%s Restarting the workers; %d sequences will go on.", loss, len(self._clients))
+        lost = [seq for step in self._in_flight for seq in step.sequences if not seq.finished]
+        self._suspects.accuse(lost)
+        if self.scheduler.isolated in lost:
+            message = "This request crashed the model's worker each time that it was tried."
+            self._fail(lost[0], RequestError(message, code="crashes_worker"))
+        self._in_flight.clear()
+        self.scheduler.start_over()
+        await self._workers.restart()
+        log.info("The workers are back after %.1f s.", time.monotonic() - began)
+        self.recovering = False
+        self._launch()
+
+    def _count_admission(self, seq: Sequence) -> None:
+        self.stats.prompt_tokens += len(seq.source) or seq.prompt_len
+        if self.scheduler.cache.reuse_prefixes:
+            self.stats.prefix_queries += seq.prompt_len
+            self.stats.prefix_hits += seq.cached_tokens or 0
+        seq.admitted_at = time.monotonic()
+        self.stats.queue_time.observe(seq.admitted_at - self._clients[seq].arrived)
+
+    def _fail(self, seq: Sequence, error: TailraceError) -> None:
+        if client := self._clients.get(seq):  # a failed sibling may have cancelled it already
+            self.cancel(seq)
+            client.listener.on_error(error)
+
+
+def _contained(error: Exception) -> TailraceError:
+    """A fault in one request's listener must end that request alone."""
+    if isinstance(error, TailraceError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return EngineError("Internal error; see the server's log.")

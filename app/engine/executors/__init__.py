@@ -1,0 +1,1 @@
+"""Where the workers run: on this host, or on Ray."""

@@ -1,0 +1,109 @@
+"""Keeps a model's workers going: starts them, notices when they die or hang, and replaces them."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..config import EngineSettings
+from ..errors import EngineError, StartupError
+from ..protocol import Failed, Masks, Progress, Ready, Start, StepPlan, StepResult
+from .executors.ranks import Executor
+
+log = logging.getLogger(__name__)
+
+RESTART_ATTEMPTS = 3
+_TICKS = 8  # the watchdog counts its own turns, so a pause of this process blames no worker
+
+
+class WorkerLostError(Exception):
+    """A worker died or hung, and took the steps in flight with it."""
+
+
+class Supervisor:
+    def __init__(self, settings: EngineSettings, executor: Executor) -> None:
+        self._settings, self._executor = settings, executor
+        self._began = time.monotonic()
+        self._ranks = executor.start_ranks()
+        self._watchdog: asyncio.Task[None] | None = None
+        self._unanswered = self._quiet_ticks = 0
+
+    def load(self, folder: Path, tokenizer_size: int) -> None:
+        self._start = Start(str(folder), self._settings, tokenizer_size, rank=0, rendezvous="")
+        self._ranks.load(self._start)
+
+    async def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
+        ready = await self._gather_ready(on_progress)
+        step_timeout = self._settings.step_timeout or (600 if ready.device == "cpu" else 60)
+        self._load_timeout = 4 * (time.monotonic() - self._began) + min(step_timeout, 60)
+        self._watchdog = asyncio.create_task(self._watch(step_timeout))
+        # Later workers must come up with the same cache, even if they measure a little less room.
+        same_cache = dataclasses.replace(
+            self._settings,
+            kv_cache_tokens=ready.num_blocks * ready.block_size,
+            gpu_memory_utilization=1.0,
+            device="cpu" if ready.device == "cpu" else "cuda",
+        )
+        self._start = replace(self._start, settings=same_cache)
+        return ready
+
+    def send(self, message: StepPlan | Masks) -> None:
+        self._unanswered += isinstance(message, StepPlan)
+        self._ranks.send(message)
+
+    async def next_result(self) -> StepResult:
+        message = await self._ranks.inbox.get()
+        if isinstance(message, Failed):
+            raise WorkerLostError(message.message)
+        assert isinstance(message, StepResult)
+        self._unanswered, self._quiet_ticks = self._unanswered - 1, 0
+        return message
+
+    async def restart(self) -> None:
+        """Replace every rank, since the others may be stuck in a collective with the lost one."""
+        self._unanswered = self._quiet_ticks = 0
+        for attempt in range(RESTART_ATTEMPTS):
+            old = self._ranks
+            old.kill()
+            try:
+                self._ranks = self._executor.start_ranks()
+                async with asyncio.timeout(self._load_timeout):
+                    await asyncio.to_thread(old.reap)
+                    self._ranks.load(self._start)
+                    await self._gather_ready(lambda _: None)
+                return
+            except (StartupError, OSError) as error:  # which includes TimeoutError
+                cause = str(error) or self._ranks.holdup
+            log.error("Restart %d of %d failed. %s", attempt + 1, RESTART_ATTEMPTS, cause)
+        raise EngineError(f"The workers could not be restarted. {cause}")
+
+    def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        self._ranks.kill()
+        self._ranks.reap()
+        self._executor.close()
+
+    async def _gather_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
+        await self._ranks.connect()
+        ready: list[Ready] = []
+        while len(ready) < self._settings.tensor_parallel_size:
+            match await self._ranks.inbox.get():
+                case Progress() as progress:
+                    on_progress(progress)
+                case Ready() as message:
+                    ready.append(message)
+                case Failed(message=reason):
+                    raise StartupError(reason)
+        return max(ready, key=lambda message: message.weight_bytes)
+
+    async def _watch(self, step_timeout: float) -> None:
+        while True:
+            await asyncio.sleep(step_timeout / _TICKS)
+            self._quiet_ticks = self._quiet_ticks + 1 if self._unanswered else 0
+            if self._quiet_ticks > _TICKS:
+                self._ranks.inbox.put_nowait(Failed(f"A step took over {step_timeout:g} s."))

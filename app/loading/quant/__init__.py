@@ -1,0 +1,1 @@
+"""Reads each quantized format, and quantizes while loading."""

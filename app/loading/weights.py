@@ -1,0 +1,173 @@
+"""Copies this rank's share of a checkpoint to the device, and builds layers from it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor
+
+from ..ops.base import Norm, Ops
+from ..ops.quantized import Quantized, stack
+from ..protocol import Progress
+from ..sharding.group import Group
+from ..sharding.layers import Linear, Outputs, ParallelVocabulary, Projection
+from ..sharding.partition import vocabulary_share
+from .checkpoint import Checkpoint
+from .quant.integers import awq_activation_scales
+from .quant.rounding import round_to_nearest
+from .quant.scheme import Scheme
+from .quant.source import StoredLayer
+
+_NEVER_ROUNDED = "DenseReluDense.wo"  # T5's, whose inputs are huge
+
+
+class Weights:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        group: Group,
+        report: Callable[[Progress], None],
+        prefix: str = "",
+        scheme: Scheme | None = None,
+    ) -> None:
+        self.ops, self.group = ops, group
+        self.bytes = 0
+        self._checkpoint, self._report, self._prefix = checkpoint, report, prefix
+        self._scheme = scheme or Scheme()
+
+    def each_layer(self, count: int, task: str = "Loading weights") -> Iterator[int]:
+        for index in range(count):
+            yield index
+            self._report(Progress(task, index + 1, count))
+
+    def has(self, name: str) -> bool:
+        return self._checkpoint.resolve(name, self._prefix) in self._checkpoint.names
+
+    def whole(self, name: str, *shape: int) -> Tensor:
+        return self._join([self._stored(name, *shape)])
+
+    def norm(self, name: str, width: int, eps: float, centered: bool = False) -> Norm:
+        bias = self.whole(f"{name}.bias", width) if centered else None
+        return Norm(self.whole(f"{name}.weight", width), bias, eps)
+
+    def matrix(self, projection: Projection) -> Tensor:
+        """[output, input], still on disk."""
+        name = f"{projection.name}.weight"
+        if projection.transposed:
+            return self._stored(name, projection.inputs, projection.outputs).T
+        return self._stored(name, projection.outputs, projection.inputs)
+
+    def linear(self, outputs: Sequence[Outputs], inputs: range, with_bias: bool) -> Linear:
+        matrices, biases = list[Tensor | Quantized](), []
+        for projection, parts in groupby(outputs, key=lambda part: part[0]):
+            cuts = _merged([features for _, features in parts])
+            matrices += self._cut(projection, cuts, slice(inputs.start, inputs.stop))
+            if projection.bias:
+                bias = self._stored(f"{projection.name}.bias", projection.outputs)
+                biases += [bias[cut] for cut in cuts]
+        # Modules are usually quantized alike, and then make one product.
+        breaks = [at for at in range(1, len(matrices)) if not _alike(*matrices[at - 1 : at + 1])]
+        products = [
+            self._product(matrices[start:stop], biases[start:stop] if with_bias else [])
+            for start, stop in pairwise([0, *breaks, len(matrices)])
+        ]
+        product = products[0] if len(products) == 1 else partial(_side_by_side, products)
+        return self._with_input_scales(product, outputs[0][0], inputs)
+
+    def vocabulary(
+        self, embedding: str, head: str, size: int, width: int, tied: bool
+    ) -> ParallelVocabulary:
+        """A tied table may be stored under either name. Two that differ are not tied after all."""
+        rows = vocabulary_share(size, self.group.size, self.group.rank)
+        names, cut = [f"{embedding}.weight", f"{head}.weight"], slice(rows.start, rows.stop)
+        packed_head = self._read_quantized(Projection(head, size, width))
+        if packed_head:
+            del names[1]
+        elif tied:
+            names = list(filter(self.has, names)) or names
+        shards = [self._stored(name, size, width)[cut] for name in names]
+        if tied and len(shards) == 2 and torch.equal(shards[0], shards[1]):
+            del shards[1]
+        table, *untied = (self._join_matrices([shard], len(rows)) for shard in shards)
+        product = self.ops.linear(untied[0], None) if untied else None
+        if packed_head:
+            product = self._product([packed_head.select(cut).padded(len(rows))], [])
+        return self.ops.vocabulary(self.group, size, table, product)
+
+    def _cut(
+        self, projection: Projection, cuts: list[slice], columns: slice
+    ) -> Sequence[Tensor | Quantized]:
+        if stored := self._read_quantized(projection):
+            return [stored.select(cut, columns) for cut in cuts]
+        matrix, kind = self.matrix(projection), self._scheme.rounding
+        if not kind or projection.name.endswith(_NEVER_ROUNDED):
+            return [matrix[cut, columns] for cut in cuts]
+        # Whole rows are rounded, so that the weights do not depend on the number of ranks.
+        rounded = (round_to_nearest(matrix[cut], kind, self.ops.device) for cut in cuts)
+        return [part.select(slice(None), columns) for part in rounded]
+
+    def _read_quantized(self, projection: Projection) -> Quantized | None:
+        layer = StoredLayer(projection, self._checkpoint, self._prefix, self.ops.device)
+        return self._scheme.read(layer) if self._scheme.read else None
+
+    def _with_input_scales(self, product: Linear, projection: Projection, inputs: range) -> Linear:
+        name = next(filter(self.has, awq_activation_scales(projection.name)), None)
+        if not name:
+            return product
+        scales = self._join([self._stored(name, projection.inputs)[inputs.start : inputs.stop]])
+        return lambda x: product(x / scales)
+
+    def _product(self, matrices: Sequence[Tensor | Quantized], biases: list[Tensor]) -> Linear:
+        bias = self._join(biases) if biases else None
+        if dense := [matrix for matrix in matrices if isinstance(matrix, Tensor)]:
+            return self.ops.linear(self._join_matrices(dense), bias)
+        packed = stack([matrix for matrix in matrices if isinstance(matrix, Quantized)])
+        product = self.ops.quantized_linear(packed, bias)
+        self.bytes += product.bytes
+        return product
+
+    def _stored(self, name: str, *shape: int) -> Tensor:
+        return self._checkpoint.tensor(self._checkpoint.resolve(name, self._prefix), *shape)
+
+    def _join_matrices(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
+        stored = parts[0].dtype
+        is_narrow = stored.itemsize < self.ops.dtype.itemsize
+        kept = self.ops.widens_weights and is_narrow and all(p.dtype == stored for p in parts)
+        return self._join(parts, rows, stored if kept else None)
+
+    def _join(
+        self, parts: list[Tensor], rows: int | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Stack the parts on the device, with zeros below them up to `rows`."""
+        rows = rows or sum(map(len, parts))
+        joined = torch.empty(
+            rows, *parts[0].shape[1:], dtype=dtype or self.ops.dtype, device=self.ops.device
+        )
+        filled = 0
+        for part in parts:
+            self.ops.load(part, joined[filled : filled + len(part)])
+            filled += len(part)
+        joined[filled:] = 0
+        self.bytes += joined.nbytes
+        return joined
+
+
+def _alike(first: Tensor | Quantized, second: Tensor | Quantized) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor)
+    return first.stacks_with(second)
+
+
+def _side_by_side(products: list[Linear], x: Tensor) -> Tensor:
+    return torch.cat([product(x) for product in products], 1)
+
+
+def _merged(ranges: list[range]) -> list[slice]:
+    """Join neighbours, so that a run of heads is one copy."""
+    cuts: list[slice] = []
+    for features in ranges:
+        adjoins = cuts and cuts[-1].stop == features.start
+        cuts.append(slice(cuts.pop().start if adjoins else features.start, features.stop))
+    return cuts

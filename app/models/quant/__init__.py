@@ -1,1 +1,0 @@
-"""Quantized weights: reading each stored format, rounding while loading, and GPTQ."""

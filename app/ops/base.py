@@ -1,0 +1,224 @@
+"""The operations that model code is written in, and that each back end provides.
+
+Every operation is repeatable: a row's result has the same bits whatever else is in the batch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..sharding.group import Group
+from ..sharding.layers import Linear, ParallelVocabulary
+from .quantized import Quantized
+
+Ints = NDArray[np.int32]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+# One row of settings for `Ops.sample`. Kernels read the columns by position.
+DRAW = np.dtype(
+    [(name, np.int32) for name in ("key_low", "key_high", "position", "top_k")]
+    + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "typical_p")]
+)
+LOWEST_LOGPROB = -9999.0
+_INLINE_BYTES = 2**15  # the driver puts a copy this small in its command queue, and does not wait
+_STAGED_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class Norm:
+    """LayerNorm if there is a bias, else RMSNorm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    """This rank's attention heads."""
+
+    query: int
+    kv: int
+    dim: int
+
+    @property
+    def group(self) -> int:
+        return self.query // self.kv
+
+
+@dataclass(frozen=True)
+class ScoreBias:
+    """Added to attention scores after scaling. `values` is float32, with a row for each head.
+
+    alibi: slope * (key position - query position).
+    falcon: bf16(slope * bf16(key position)) * scale, as Falcon was trained.
+    table: a column for each distance from -reach to reach; farther keys take the nearest one.
+    """
+
+    kind: Literal["alibi", "falcon", "table"]
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer turns queries and keys into attention weights."""
+
+    scale: float
+    window: int = 0  # a query sees only this many keys, its own included; 0 for all
+    bias: ScoreBias | None = None
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A step's sequences, on the host. Sequence i has tokens cu_seqlens[i] to cu_seqlens[i + 1]."""
+
+    cu_seqlens: Ints
+    positions: Ints  # of each token
+    key_counts: Ints  # of each sequence, this step's included
+    block_tables: Ints  # [sequence, index]; entries past a sequence's keys are arbitrary blocks
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest step there can be."""
+
+    tokens: int
+    sequences: int
+    context: int
+
+
+class QuantizedLinear(Protocol):
+    bytes: int  # of the packed weights
+
+    def __call__(self, x: Tensor, /) -> Tensor: ...
+
+
+class Attention(ABC):
+    """Attention over the paged cache. One plan for each step serves all of its layers."""
+
+    def __init__(self, ops: "Ops", heads: Heads, limits: Limits, causal: bool) -> None:
+        self.ops, self.heads, self.limits, self.causal = ops, heads, limits, causal
+
+    @abstractmethod
+    def plan(self, spans: Spans) -> None: ...
+
+    @abstractmethod
+    def __call__(
+        self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """[token, head * dim] in and out. Rows past the planned tokens hold anything."""
+
+
+class Ops(ABC):
+    block_size: int
+    pads_rows: bool  # products see only the heights given to `prepare`
+    uses_graphs: bool
+    widens_weights = False  # `linear` takes 16-bit weights even where `dtype` is wider
+    row_tile = 1  # products of many rows are cheapest at multiples of this
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def upload(self, array: NDArray[np.generic], out: Tensor | None = None) -> Tensor:
+        """Copy to the device, or to the start of `out`, without waiting for the device."""
+        tensor = torch.from_numpy(array)
+        if array.nbytes > _INLINE_BYTES and self.device.type == "cuda":
+            tensor = tensor.pin_memory()
+        if out is None:
+            return tensor.to(self.device, non_blocking=True)
+        return out[: len(tensor)].copy_(tensor, non_blocking=True)
+
+    def load(self, stored: Tensor, out: Tensor) -> None:
+        """Copy weights from a mapped file to the device."""
+        if self.device.type != "cuda":
+            out.copy_(stored)
+            return
+        # All cores fill a pinned piece while the last one travels. The driver would use one.
+        rows = max(1, _STAGED_BYTES * len(out) // max(out.nbytes, 1))
+        for piece, target in zip(stored.split(rows), out.split(rows), strict=True):
+            staged = torch.empty(piece.shape, dtype=out.dtype, pin_memory=True)
+            target.copy_(staged.copy_(piece), non_blocking=True)
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        return table.index_select(0, indices)
+
+    def put_tokens(self, table: Tensor, cells: Tensor, tokens: Tensor, limit: int) -> None:
+        """Clamps them: whatever was drawn, the next step's embedding must find a row for it."""
+        table.view(-1)[cells] = tokens.clamp(0, limit - 1)
+
+    @abstractmethod
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Build a product from an [output, input] matrix."""
+
+    @abstractmethod
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
+        """Build a product that keeps the matrix packed."""
+
+    def vocabulary(
+        self, group: Group, size: int, table: Tensor, head: Linear | None
+    ) -> ParallelVocabulary:
+        """Without a `head`, the embedding table is the head too."""
+        return ParallelVocabulary(
+            group, size, partial(self.take, table), head or self.linear(table, None)
+        )
+
+    def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:  # noqa: B027
+        """Compile the products for these heights, and whatever kernels `steps` would launch."""
+
+    @abstractmethod
+    def prepare(self, row_counts: Sequence[int]) -> None:
+        """Get the products built so far ready for inputs of these heights."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Return norm(x + residual) and x + residual. May overwrite `residual`."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """If gated, x is [gate | up], and the result is activation(gate) * up."""
+
+    def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
+        """A product and then `activate`, which a back end may run as one kernel."""
+        return lambda x: self.activate(linear(x), activation, gated)
+
+    @abstractmethod
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        """Normalize and rotate [Q | K | V], cache K and V unless the slot is -1, and return Q.
+
+        Values that are not finite are cached as zero: a later owner of the block multiplies
+        them by zero, and must not get NaN.
+        """
+
+    @abstractmethod
+    def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention: ...
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Pick a token for each row by Gumbel-max, or NO_TOKEN. `draws` holds DRAW rows as int32.
+
+        The filters apply in the order top-k, top-p, min-p, typical-p, and each keeps ties.
+        """
+
+    @abstractmethod
+    def logprobs(
+        self, logits: Tensor, tokens: Tensor, top: int, limit: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return [row, 1 + top] logprobs, the given token's first, and the [row, top] ids.
+
+        The top tokens have ids below `limit`, and equals are listed by id.
+        """

@@ -1,0 +1,166 @@
+"""The tuned CPU back end: a few C kernels, compiled for the host when they are first needed.
+
+They compute in float32, and a result's bits depend on neither the batch nor the thread count.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ...sharding.group import Group
+from ...sharding.layers import Linear, ParallelVocabulary
+from ..base import Activation, Attention, Heads, Limits, Norm, Ops
+from ..quantized import Quantized
+from ..reference import sampling
+from .attention import PagedAttention
+from .formats import ACTIVATIONS, FORMATS, address, dense
+from .library import load_kernels
+from .linear import DenseProduct, Product, QuantizedProduct
+from .memory import Arena, empty
+
+_MLP_ROWS = 96
+
+
+class CpuOps(Ops):
+    block_size = 16
+    pads_rows = uses_graphs = False
+    widens_weights = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
+        """Raises BuildError. The threads belong to the process, so the latest count holds."""
+        super().__init__(device, dtype)
+        self._kernels, self._arena = load_kernels(), Arena()
+        self._kernels.set_threads(threads)
+        self._products: list[Product] = []
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> DenseProduct:
+        self._products.append(product := DenseProduct(self._kernels, self._arena, weight, bias))
+        return product
+
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedProduct:
+        self._products.append(product := QuantizedProduct(self._kernels, self._arena, matrix, bias))
+        return product
+
+    def vocabulary(
+        self, group: Group, size: int, table: Tensor, head: Linear | None
+    ) -> ParallelVocabulary:
+        """The embedding is packed like any other matrix, so that a tied head shares its memory."""
+        packed = self.linear(table, None)
+        return ParallelVocabulary(
+            group, size, partial(packed.rows, dtype=self.dtype), head or packed
+        )
+
+    def prepare(self, row_counts: Sequence[int]) -> None:
+        """Loading is over. Torch's threads would spin on the kernels' cores after each use."""
+        torch.set_num_threads(1)
+        for product, following in pairwise(self._products):
+            product.precede(following)
+        with suppress(AttributeError):  # glibc keeps the memory that loading has freed
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        dtype = norm.weight.dtype
+        x, residual = dense(x, dtype), None if residual is None else dense(residual, dtype)
+        rows, width = x.shape
+        y = empty(rows, width, dtype)
+        self._kernels.norm(
+            x.data_ptr(),
+            address(residual),
+            y.data_ptr(),
+            norm.weight.data_ptr(),
+            address(norm.bias),
+            norm.eps,
+            rows,
+            width,
+            FORMATS[dtype],
+        )
+        return y, x if residual is None else residual
+
+    def activate(
+        self, x: Tensor, activation: Activation, gated: bool, out: Tensor | None = None
+    ) -> Tensor:
+        x = x.contiguous()
+        rows, width = x.shape
+        width //= 1 + gated
+        y, kind = empty(rows, width, x.dtype) if out is None else out, ACTIVATIONS[activation]
+        self._kernels.activate(
+            x.data_ptr(), y.data_ptr(), rows, width, kind, gated, FORMATS[x.dtype]
+        )
+        return y
+
+    def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
+        """Some rows at a time, since the product's result is a step's largest tensor."""
+
+        def in_blocks(x: Tensor) -> Tensor:
+            if x.shape[0] <= _MLP_ROWS:
+                return self.activate(linear(x), activation, gated)
+            y = None
+            for start in range(0, len(x), _MLP_ROWS):
+                block = linear(x[start : start + _MLP_ROWS])
+                y = empty(len(x), block.shape[1] // (1 + gated), x.dtype) if y is None else y
+                self.activate(block, activation, gated, y[start:])
+                del block
+            assert y is not None
+            return y
+
+        return in_blocks
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        """Each page of keys is stored transposed, as this back end's attention reads it."""
+        qkv = dense(qkv, cache.dtype)
+        positions, slots = dense(positions, torch.int32), dense(slots, torch.int32)
+        (rows, width), (_, _, kv_heads, _, dim) = qkv.shape, cache.shape
+        query_heads = width // dim - 2 * kv_heads
+        queries = empty(rows, query_heads * dim, cache.dtype)
+        self._kernels.rotate_and_cache(
+            qkv.data_ptr(),
+            queries.data_ptr(),
+            cache.data_ptr(),
+            positions.data_ptr(),
+            slots.data_ptr(),
+            address(rope),
+            qk_norms and qk_norms[0].weight.data_ptr(),
+            qk_norms and qk_norms[1].weight.data_ptr(),
+            qk_norms[0].eps if qk_norms else 0,
+            rows,
+            query_heads,
+            kv_heads,
+            dim,
+            0 if rope is None else rope.shape[1] // 2,
+            FORMATS[cache.dtype],
+        )
+        return queries
+
+    def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
+        return PagedAttention(self, heads, limits, causal, self._kernels)
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        logits, draws = logits if logits.stride(1) == 1 else logits.contiguous(), draws.contiguous()
+        tokens = draws.new_empty(len(logits))
+        self._kernels.sample(
+            logits.data_ptr(),
+            draws.data_ptr(),
+            tokens.data_ptr(),
+            *logits.shape,
+            logits.stride(0),
+            FORMATS[logits.dtype],
+        )
+        return tokens
+
+    def logprobs(
+        self, logits: Tensor, tokens: Tensor, top: int, limit: int
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.logprobs(logits, tokens, top, limit)

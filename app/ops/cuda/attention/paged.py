@@ -1,0 +1,291 @@
+"""Flash attention over the paged cache. One kernel runs the jobs of `attention_plan`."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ...base import Attention, Heads, Limits, Ops, Scoring, Spans
+from ..chip import Chip
+from ..launch import admit_next, await_inputs, launch
+from . import plan as layout
+
+PAGE, SEGMENT = tl.constexpr(layout.PAGE), tl.constexpr(layout.SEGMENT)
+HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+# A running softmax, in base 2: each row's highest score, sum of weights and weighted values.
+# Triton tries to compile the names in annotations, so those that are not its own are quoted.
+State = tuple[tl.tensor, tl.tensor, tl.tensor]
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, DIMS: tl.constexpr) -> "State":
+    peak = tl.full((ROWS,), -1e30, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
+
+
+@triton.jit
+def _merge(state: "State", following: "State") -> "State":
+    """Merging with an empty state changes no bit."""
+    peak, mass, total = state
+    next_peak, next_mass, next_total = following
+    top = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - top), tl.exp2(next_peak - top)
+    total = tl.fma(total, old[:, None], next_total * new[:, None])
+    return top, tl.fma(mass, old, next_mass * new), total
+
+
+@triton.jit
+def _load_page(
+    cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, COPY_ENGINE: tl.constexpr
+) -> tl.tensor:
+    if COPY_ENGINE:
+        return cache.load([page * PAGE, 0])
+    else:
+        dims = tl.arange(0, DIMS)[None, :]
+        cells = tl.arange(0, PAGE)[:, None] * DIM + dims
+        return tl.load(cache + page.to(tl.int64) * (PAGE * DIM) + cells, dims < DIM, 0.0)
+
+
+@triton.jit
+def _score_bias(rows: "Any", keys: tl.tensor, scoring: "Any", BIAS: tl.constexpr) -> tl.tensor:
+    _, heads, positions, _, _ = rows
+    scale, _, bias, reach = scoring
+    distance = keys[None, :] - positions[:, None]
+    if BIAS == "alibi":
+        return tl.load(bias + heads)[:, None] * distance.to(tl.float32)
+    elif BIAS == "falcon":
+        product = _round_to_bf16(tl.load(bias + heads))[:, None] * _round_to_bf16(keys)[None, :]
+        return _round_to_bf16(product) * scale
+    else:
+        column = tl.minimum(tl.maximum(distance, -reach), reach) + reach
+        return tl.load(bias + heads[:, None] * (2 * reach + 1) + column)
+
+
+@triton.jit
+def _round_to_bf16(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _add_page(
+    state: "State",
+    rows: "Any",
+    pages: "Any",
+    scoring: "Any",
+    start: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BIAS: tl.constexpr,
+    COPY_ENGINE: tl.constexpr,
+) -> "State":
+    peak, mass, total = state
+    q, _, positions, last_keys, seen_by_all = rows
+    cache, table, kv_head = pages
+    scale, window, _, _ = scoring
+    page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
+    scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], COPY_ENGINE).T)
+    keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
+    if BIAS is not None:
+        scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
+    if start + PAGE > seen_by_all:
+        scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
+    if window is not None:
+        scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
+    top = tl.maximum(peak, tl.max(scores, 1) * factor)
+    weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
+    values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], COPY_ENGINE)
+    total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
+    return top, tl.fma(mass, decay, tl.sum(weights, 1)), total
+
+
+@triton.jit
+def _attention_kernel(
+    queries: tl.tensor,
+    cache: "Any",
+    token_positions: tl.tensor,
+    plan: tl.tensor,
+    tickets: tl.tensor,
+    result: tl.tensor,
+    part_totals: tl.tensor,
+    part_stats: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    bias: tl.tensor,
+    reach: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    BIAS: tl.constexpr,
+    COPY_ENGINE: tl.constexpr,
+    NARROW: tl.constexpr,
+    TILE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A fixed number of programs take jobs in turn, so one CUDA graph serves every plan."""
+    admit_next(EARLY)
+    turn, turns = tl.program_id(0), tl.load(plan + 2 * NARROW) * KV_HEADS
+    jobs = plan + tl.load(plan + 2 * NARROW + 1)
+    dims = tl.arange(0, DIMS)[None, :]
+    while turn < turns:
+        job, kv_head = jobs + turn // KV_HEADS * JOB_FIELDS, turn % KV_HEADS
+        first, count, table = tl.load(job), tl.load(job + 1), plan + tl.load(job + 2)
+        low, high, split = tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
+        live, flat = tl.arange(0, TILE) < count, first + tl.arange(0, TILE)
+        tokens, heads = flat // GROUP, kv_head * GROUP + flat % GROUP
+        positions = tl.load(token_positions + tokens, live, 0)
+        last_keys = positions if CAUSAL else tl.full((TILE,), -1, tl.int32) + high
+        cells = (tokens * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
+        seen_by_all = tl.load(token_positions + first // GROUP) + 1 if CAUSAL else high
+        await_inputs()
+        q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
+
+        start = low
+        if window is not None:
+            earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
+            start = tl.maximum(low, earliest) // PAGE * PAGE
+        rows, pages = (q, heads, positions, last_keys, seen_by_all), (cache, table, kv_head)
+        scoring = (scale, window, bias, reach)
+        state, part = _empty(TILE, DIMS), _empty(TILE, DIMS)
+        for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments
+            if not NARROW and at // SEGMENT * SEGMENT == at:
+                state, part = _merge(state, part), _empty(TILE, DIMS)
+            part = _add_page(part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE)
+
+        peak, mass, total = part if NARROW else _merge(state, part)
+        if split:
+            parts = tl.load(plan + HEADER + tokens, live, 0) + low // SEGMENT
+            slots = parts * (KV_HEADS * GROUP) + heads
+            tl.store(part_stats + 2 * slots, peak, live)
+            tl.store(part_stats + 2 * slots + 1, mass, live)
+            tl.store(part_totals + slots[:, None] * DIMS + dims, total, live[:, None])
+        else:
+            tl.store(result + cells, total / mass[:, None], live[:, None] & (dims < DIM))
+        turn = tl.num_programs(0)
+        if turn < turns:
+            turn += tl.atomic_add(tickets + NARROW, 1, sem="relaxed")
+    if tl.program_id(0) == 0:  # even if there was no job
+        await_inputs()
+
+
+@triton.jit
+def _merge_kernel(
+    plan: tl.tensor,
+    tickets: tl.tensor,
+    result: tl.tensor,
+    part_totals: tl.tensor,
+    part_stats: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    admit_next(EARLY)
+    token = tl.program_id(0)
+    first, end = tl.load(plan + HEADER + token), tl.load(plan + HEADER + token + 1)
+    await_inputs()
+    if token + tl.program_id(1) == 0:
+        tl.store(tickets + tl.arange(0, 2), 0)  # for the next layer
+    if first < end:
+        heads = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
+        dims = tl.arange(0, DIMS)[None, :]
+        state = _empty(HEAD_BLOCK, DIMS)
+        for part in tl.range(first, end, loop_unroll_factor=4):
+            slots = part * HEADS + heads
+            peak, mass = tl.load(part_stats + 2 * slots), tl.load(part_stats + 2 * slots + 1)
+            state = _merge(state, (peak, mass, tl.load(part_totals + slots[:, None] * DIMS + dims)))
+        _, mass, total = state
+        cells = (token * HEADS + heads)[:, None] * DIM + dims
+        tl.store(result + cells, total / mass[:, None], dims < DIM)
+
+
+class PagedAttention(Attention):
+    def __init__(
+        self, ops: Ops, heads: Heads, limits: Limits, causal: bool, chip: Chip, early: bool
+    ) -> None:
+        super().__init__(ops, heads, limits, causal)
+        self._early = early
+        self._dims = max(16, triton.next_power_of_2(heads.dim))
+        self._copy_engine = chip.copy_engine and heads.dim % 8 == 0
+        page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
+        # A program holds its queries, and a key and a value page for each buffer.
+        room = chip.shared_memory // page_bytes
+        buffers = min((room - 1) // 2, 3)
+        resident = min(room // (2 * buffers + 1), 2 if self._dims > 64 else 3)
+        # Triton spends every other stage on the block table.
+        wide = {"TILE": layout.TILE, "num_stages": 2 * buffers - 1, "num_warps": 4}
+        wide |= {"maxnreg": 168} if resident == 3 else {}
+        self._wide = chip.processors * resident, wide | {"NARROW": 0}
+        # With a warp for each job, there are enough of them to hide each other's loads.
+        narrow = {"TILE": layout.NARROW_TILE, "num_stages": 1 + (self._dims <= 64), "num_warps": 1}
+        self._narrow = chip.processors * 8, narrow | {"NARROW": 1}
+        self._has_narrow = (
+            self._copy_engine and self._dims <= 128 and heads.group <= layout.NARROW_TILE
+        )
+        self._enough_narrow = 4 * chip.processors // heads.kv
+
+        def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=ops.device)
+
+        self._plan = zeros(layout.plan_capacity(limits, heads.group), dtype=torch.int32)
+        self._tickets = zeros(2, dtype=torch.int32)
+        self._parts = [
+            zeros(layout.MAX_PARTS, heads.query, width, dtype=torch.float32)
+            for width in (self._dims, 2)
+        ]
+
+    def plan(self, spans: Spans) -> None:
+        narrow_from = self._enough_narrow if self._launches_narrow(len(spans.positions)) else None
+        jobs = layout.plan_jobs(
+            spans, self.heads.group, self.causal, self.limits.sequences, narrow_from
+        )
+        self.ops.upload(jobs, self._plan)
+
+    def __call__(
+        self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
+    ) -> Tensor:
+        return self.attend_into(torch.empty_like(queries), queries, cache, positions, scoring)
+
+    def attend_into(
+        self, result: Tensor, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """A float32 `result` shows differences that rounding to 16 bits would hide."""
+        heads, bias = self.heads, scoring.bias
+        pages: Any = cache.view(-1, heads.dim)
+        if self._copy_engine:
+            pages = TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
+        shared = self._plan, self._tickets, result, *self._parts
+        narrow = [self._narrow] if self._launches_narrow(len(queries)) else []
+        for programs, options in self._wide, *narrow:
+            launch(
+                _attention_kernel,
+                (programs,),
+                *(queries, pages, positions, *shared),
+                *(scoring.scale, scoring.window or None, bias and bias.values),
+                bias.values.shape[1] // 2 if bias and bias.kind == "table" else None,
+                KV_HEADS=heads.kv,
+                GROUP=heads.group,
+                DIM=heads.dim,
+                DIMS=self._dims,
+                CAUSAL=self.causal,
+                BIAS=bias and bias.kind,
+                COPY_ENGINE=self._copy_engine,
+                EARLY=self._early,
+                **options,
+            )
+        grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
+        sizes = heads.query, heads.dim, self._dims, 4
+        launch(_merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
+        return result
+
+    def _launches_narrow(self, tokens: int) -> bool:
+        """For a few tokens, a second kernel would cost more than it saves."""
+        return self._has_narrow and tokens > 8

@@ -1,0 +1,100 @@
+"""Cuts a step's attention into jobs for the kernel, on the host.
+
+A query row is one head of one token, within one KV head's group. A job is a tile of consecutive
+rows and a range of keys. Keys are cut into segments at fixed positions, each summed from scratch
+and merged in order, so any of these ways to compute a token gives the same bits:
+
+- A prefill tile walks through all of its segments.
+- A decoding token has a job for each segment, which run side by side and are merged afterwards.
+- Neighbouring tokens that share a whole segment share its job, and so read its keys once.
+
+Most decoding jobs have a few rows and one segment. Where there are many such narrow jobs, they go
+in a list of their own, for programs with a quarter of the rows.
+"""
+
+import numpy as np
+
+from ...base import Ints, Limits, Spans
+from ...tiles import cut_into_tiles, unroll
+
+PAGE = 64
+SEGMENT = 512
+TILE = 64
+NARROW_TILE = 16
+MAX_PARTS = 4096  # segments that can await their merge; any further tokens walk instead
+MAX_SPLIT_CHUNK = 8
+
+# A plan is [count, start of the wide jobs, and the narrow | part offsets | block tables | jobs].
+# Token t's segments are parts offsets[t] to offsets[t + 1]. A job is a row of JOB_FIELDS integers.
+HEADER = 4
+JOB_FIELDS = 6  # first row, rows, block table, low key, high key, split
+
+
+def plan_capacity(limits: Limits, group: int) -> int:
+    jobs = limits.tokens * group // TILE + limits.sequences + MAX_PARTS * (group // TILE + 1)
+    tables = limits.sequences * -(-limits.context // PAGE)
+    return HEADER + limits.sequences + 1 + tables + jobs * JOB_FIELDS
+
+
+def plan_jobs(
+    spans: Spans, group: int, causal: bool, split_tokens: int, narrow_from: int | None
+) -> Ints:
+    """Only the first `split_tokens` tokens may be split; decoding tokens come first.
+
+    Narrow jobs get their own list if there are `narrow_from` or more.
+    """
+    counts = spans.cu_seqlens[1:] - spans.cu_seqlens[:-1]
+    seen = spans.positions + 1 if causal else spans.key_counts.repeat(counts)
+    offsets, runs = _runs(spans, counts, seen, split_tokens)
+    jobs, tables_at = runs * np.array([group, group, 1, 1, 1, 1], np.int32), HEADER + len(offsets)
+    if jobs[:, 1].max() > TILE:
+        run, first, rows = cut_into_tiles(jobs[:, 0], jobs[:, 1], TILE)
+        jobs = jobs[run]
+        jobs[:, 0], jobs[:, 1] = first, rows
+        jobs[:, 4] = np.where(jobs[:, 5], jobs[:, 4], seen[(first + rows - 1) // group])
+    jobs[:, 2] = tables_at + jobs[:, 2] * spans.block_tables.shape[1]
+
+    keys, narrow = jobs[:, 4] - jobs[:, 3], 0
+    if narrow_from is not None:
+        is_narrow = (jobs[:, 1] <= NARROW_TILE) & (keys <= SEGMENT)
+        if (found := int(is_narrow.sum())) >= narrow_from:
+            keys, narrow = keys - is_narrow * SEGMENT, found  # which sorts them last
+    jobs_at, wide = tables_at + spans.block_tables.size, len(jobs) - narrow
+    header = [wide, jobs_at, narrow, jobs_at + wide * JOB_FIELDS]
+    longest_first = jobs[(-keys).argsort(kind="stable")]
+    pieces = header, offsets, spans.block_tables.ravel(), longest_first.ravel()
+    return np.concatenate(pieces, dtype=np.int32)
+
+
+def _runs(spans: Spans, counts: Ints, seen: Ints, split_tokens: int) -> tuple[Ints, Ints]:
+    """The part offsets, and runs of tokens: first token, tokens, sequence, low, high, split."""
+    starts, offsets = spans.cu_seqlens[:-1], np.zeros(split_tokens + 1, np.int32)
+    whole = np.zeros((len(counts), JOB_FIELDS), np.int32)
+    whole[:, 0], whole[:, 1], whole[:, 2] = starts, counts, np.arange(len(counts))
+    whole[:, 4] = spans.key_counts
+    if spans.key_counts.max() <= SEGMENT:
+        return offsets, whole
+    segments = -(-spans.key_counts // SEGMENT)
+    split = (segments > 1) & (counts <= MAX_SPLIT_CHUNK) & (starts + counts <= split_tokens)
+    split &= (segments * counts * split).cumsum() <= MAX_PARTS
+    if not split.any():
+        return offsets, whole
+    owners = unroll(counts)[0][:split_tokens]
+    parts = -(-seen[: len(owners)] // SEGMENT) * split[owners]
+    offsets[1 : len(parts) + 1] = parts
+    pieces = _segment_runs(parts, owners, seen, spans.block_tables)
+    return offsets.cumsum(dtype=np.int32), np.concatenate([whole[~split], pieces])
+
+
+def _segment_runs(parts: Ints, owners: Ints, seen: Ints, tables: Ints) -> Ints:
+    segment, token = np.nonzero(np.arange(parts.max())[:, None] < parts)
+    seq, low = owners[token], segment * SEGMENT
+    high = np.minimum(seen[token], low + SEGMENT)
+    # A full block stands for every token before it too, so it names a whole segment's keys.
+    keys = np.where(high == low + SEGMENT, tables[seq, (high - 1) // PAGE], -1 - seq)
+    begins = np.ones(len(token), bool)
+    begins[1:] = (keys[1:] != keys[:-1]) | (np.diff(token) != 1) | (np.diff(segment) != 0)
+    first = np.flatnonzero(begins)
+    lengths = np.diff(first, append=len(token))
+    columns = token[first], lengths, seq[first], low[first], high[first + lengths - 1]
+    return np.stack([*columns, np.ones_like(first)], axis=1, dtype=np.int32)

@@ -1,0 +1,100 @@
+"""The reference ops, in plain PyTorch. They run on any device, and define what is right.
+
+Stock operators pick their algorithm by shape, so these keep shapes fixed wherever a sum's order
+could depend on them.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...sharding.layers import Linear
+from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
+from ..quantized import Quantized
+from . import sampling
+from .attention import ReferenceAttention
+from .linear import TiledLinear
+from .packed_linear import PackedLinear
+
+
+class ReferenceOps(Ops):
+    block_size = 16
+    pads_rows = uses_graphs = False
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return TiledLinear(weight, bias)
+
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
+        return PackedLinear(matrix, bias)
+
+    def prepare(self, row_counts: Sequence[int]) -> None:
+        """Tiled products take any height as they are."""
+
+    def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _normalize(total.float(), norm).to(x.dtype), total
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return _activation(x.float(), activation).to(x.dtype)
+        gate, up = x.float().chunk(2, dim=1)
+        return (_activation(gate, activation) * up).to(x.dtype)
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        _, _, kv_heads, block_size, dim = cache.shape
+        heads = qkv.to(torch.float32, copy=True).view(len(qkv), -1, dim)
+        queries, keys = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]
+        for part, norm in zip((queries, keys), qk_norms or (), strict=False):
+            part.copy_(_normalize(part.contiguous(), norm))
+        if rope is not None:
+            cos, sin = rope[positions, None].chunk(2, dim=2)
+            rotated = heads[:, :-kv_heads, : rope.shape[1]]
+            first, second = rotated.chunk(2, dim=2)
+            rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], 2))
+        entries = heads[:, -2 * kv_heads :].to(cache.dtype).nan_to_num(0, 0, 0)
+        if slots.min() < 0:
+            entries, slots = entries[slots >= 0], slots[slots >= 0]
+        cache[slots // block_size, :, :, slots % block_size] = entries.view(-1, 2, kv_heads, dim)
+        return queries.flatten(1).to(qkv.dtype)
+
+    def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
+        return ReferenceAttention(self, heads, limits, causal)
+
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        return sampling.sample(logits, draws)
+
+    def logprobs(
+        self, logits: Tensor, tokens: Tensor, top: int, limit: int
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.logprobs(logits, tokens, top, limit)
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return F.rms_norm(x, x.shape[-1:], norm.weight.float(), norm.eps)
+    return F.layer_norm(x, x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps)
+
+
+def _activation(x: Tensor, activation: Activation) -> Tensor:
+    """Spelled out, because F.silu and F.gelu round a tensor's last few elements differently."""
+    match activation:
+        case "silu":
+            return x / (-x).exp_().add_(1)
+        case "gelu":
+            return (x * math.sqrt(0.5)).erf_().add_(1).mul_(x).mul_(0.5)
+        case "gelu_tanh":
+            inner = (x * x).mul_(0.044715).add_(1).mul_(x).mul_(math.sqrt(2 / math.pi))
+            return inner.tanh_().add_(1).mul_(x).mul_(0.5)
+        case "relu":
+            return x.relu()

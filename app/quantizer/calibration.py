@@ -1,0 +1,171 @@
+"""Runs text through a decoder one layer at a time, and quantizes each layer as it passes.
+
+Only one layer's matrices are in memory at once, so the model may be far larger than the device.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import StartupError
+from ..kv_cache.storage import CacheLayout
+from ..loading.checkpoint import Checkpoint
+from ..loading.quant.integers import gptq_tensors
+from ..loading.weights import Weights
+from ..models.batch import Batch, pack
+from ..models.decoder import Decoder, Layer
+from ..models.spec import ModelSpec
+from ..ops.base import Limits, Ops
+from ..protocol import Progress
+from ..sharding.group import Group
+from ..sharding.layers import Linear, Outputs
+from .gptq import gptq
+
+_SCORED_ROWS = 256  # whose logits are in memory at once
+
+
+class _Product:
+    """One or more stored modules that read the same input."""
+
+    def __init__(self, weights: Weights, outputs: Sequence[Outputs], with_bias: bool) -> None:
+        self.projections = list(dict.fromkeys(projection for projection, _ in outputs))
+        self._weights, self._outputs, self._with_bias = weights, outputs, with_bias
+        self._weight: Tensor | None = None
+        self._hessian: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert self._weight is not None
+        if self._hessian is not None:
+            self._hessian.addmm_(x.T.float(), x.float())
+        return F.linear(x, self._weight, self._bias).index_select(1, self._order)
+
+    def load(self) -> None:
+        weights, ops, modules = self._weights, self._weights.ops, self.projections
+        self._weight = self._stored().to(ops.dtype)
+        self._bias = None
+        if self._with_bias:
+            self._bias = torch.cat([weights.whole(f"{m.name}.bias", m.outputs) for m in modules])
+        starts = dict(zip(modules, np.cumsum([0, *(m.outputs for m in modules)]), strict=False))
+        order = [starts[module] + row for module, rows in self._outputs for row in rows]
+        self._order = torch.tensor(order, device=ops.device)
+
+    def listen(self) -> None:
+        inputs = self.projections[0].inputs
+        self._hessian = torch.zeros(inputs, inputs, device=self._weights.ops.device)
+
+    def quantize(self, bits: int, group_size: int) -> dict[str, Tensor]:
+        """Returns the tensors to store. From here on, the product is the quantized one."""
+        assert self._hessian is not None
+        stored, tensors, start = self._stored().float(), dict[str, Tensor](), 0
+        if not (self._hessian.isfinite().all() and stored.isfinite().all()):
+            raise StartupError(
+                f"The weights or inputs of {self.projections[0].name} are not finite; "
+                "try --dtype float32."
+            )
+        size = stored.shape[1] if group_size == -1 else group_size
+        matrix = gptq(stored, self._hessian, bits, size)
+        self._weight, self._hessian = matrix.dequantize().to(self._weights.ops.dtype), None
+        for module in self.projections:
+            parts = gptq_tensors(matrix.select(slice(start, start + module.outputs)))
+            tensors |= {f"{module.name}.{part}": tensor for part, tensor in parts.items()}
+            start += module.outputs
+        return tensors
+
+    def unload(self) -> None:
+        self._weight = None
+
+    def _stored(self) -> Tensor:
+        device = self._weights.ops.device
+        return torch.cat([self._weights.matrix(module).to(device) for module in self.projections])
+
+
+class _LazyWeights(Weights):
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, prefix: str) -> None:
+        super().__init__(checkpoint, ops, Group(), lambda _: None, prefix)
+        self.products: list[_Product] = []
+
+    def linear(self, outputs: Sequence[Outputs], inputs: range, with_bias: bool) -> Linear:
+        self.products.append(_Product(self, outputs, with_bias))
+        return self.products[-1]
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    tensors: dict[str, Tensor]  # named without the model's prefix
+    perplexity_before: float
+    perplexity_after: float
+
+
+class Calibration:
+    """Every text that it is given has `length` tokens."""
+
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, length: int) -> None:
+        weights = _LazyWeights(checkpoint, ops, spec.prefix)
+        self._ops, self._products = ops, weights.products
+        self._decoder = decoder = Decoder(spec, weights, length)
+        self.projections = [module for each in self._products for module in each.projections]
+
+        blocks, heads = -(-length // ops.block_size), decoder.heads
+        origin, table = np.zeros(1, np.int32), np.arange(blocks, dtype=np.int32)[None]
+        packing = pack(origin, origin, np.full(1, length, np.int32), table, ops.block_size)
+        self._attention = ops.attention(heads, Limits(length, 1, length))
+        self._attention.plan(packing.spans)
+        self._places = ops.upload(packing.spans.positions), ops.upload(packing.slots)
+        layout = CacheLayout(1, heads.kv, ops.block_size, heads.dim, ops.dtype)
+        self._cache = layout.allocate(blocks, ops.device) * spec.layers  # one serves all
+
+    def run(
+        self,
+        texts: Tensor,
+        held_out: Tensor,
+        bits: int,
+        group_size: int,
+        report: Callable[[Progress], None],
+    ) -> Calibrated:
+        """The texts are rows of token ids. Each layer learns from the quantized ones before it."""
+        layers, tensors = self._decoder.layers, dict[str, Tensor]()
+        states, before, after = self._embed(texts), self._embed(held_out), self._embed(held_out)
+        batch = Batch(texts[0], *self._places, self._cache, self._attention)
+        per_layer = len(self._products) // len(layers)
+        for index, layer in enumerate(layers):
+            report(Progress("Quantizing layers", index, len(layers)))
+            products = self._products[index * per_layer : (index + 1) * per_layer]
+            for product in products:
+                product.load()
+            self._advance(before, layer, batch)
+            for product in products:
+                product.listen()
+            for state in states:
+                layer(state.to(self._ops.device, copy=True), None, batch)
+            for product in products:
+                tensors |= product.quantize(bits, group_size)
+            self._advance(states, layer, batch)
+            self._advance(after, layer, batch)
+            for product in products:
+                product.unload()
+        report(Progress("Quantizing layers", len(layers), len(layers)))
+        return Calibrated(
+            tensors, self._perplexity(before, held_out), self._perplexity(after, held_out)
+        )
+
+    def _embed(self, texts: Tensor) -> list[Tensor]:
+        """The first layer's inputs. They wait on the host."""
+        positions = torch.arange(texts.shape[1], device=self._ops.device)
+        return [self._decoder.embed(text, positions).cpu() for text in texts.to(self._ops.device)]
+
+    def _advance(self, states: list[Tensor], layer: Layer, batch: Batch) -> None:
+        for state in states:
+            state.copy_(torch.add(*layer(state.to(self._ops.device), None, batch)))
+
+    def _perplexity(self, states: list[Tensor], texts: Tensor) -> float:
+        device, losses = self._ops.device, []
+        for state, text in zip(states, texts.to(device), strict=True):
+            pieces = state[:-1].to(device).split(_SCORED_ROWS)
+            for rows, ids in zip(pieces, text[1:].split(_SCORED_ROWS), strict=True):
+                logits = self._decoder.logits(rows, None).float()
+                losses.append(F.cross_entropy(logits, ids, reduction="none"))
+        return float(torch.cat(losses).mean().exp())

@@ -1,0 +1,1 @@
+"""One rank's process: it runs the steps that the front process plans."""

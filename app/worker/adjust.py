@@ -1,0 +1,68 @@
+"""What changes logits before a draw: biases, penalties, bans and grammar masks.
+
+All are functions of the token table, so a sequence that is computed again sees the same ones.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops.base import Ints, Ops
+from ..protocol import Sampling
+from .rows import Rows, has_penalties
+
+
+def adjust(
+    ops: Ops, table: Rows, scores: Tensor, rows: Ints, lengths: Ints, masks: dict[int, bytes]
+) -> None:
+    """Change float32 `scores` in place. Row i follows `lengths[i]` tokens of row `rows[i]`."""
+    samplings = [table.sampling[row] for row in rows]
+    early = lengths - table.prompt_lens[rows] < [sampling.min_tokens for sampling in samplings]
+    biases = [table.biases[row][phase] for row, phase in zip(rows, early.tolist(), strict=True)]
+    if len(joined := np.concatenate(biases)):
+        owners = np.arange(len(rows)).repeat(list(map(len, biases)))
+        cells = ops.upload(owners * scores.shape[1] + joined["token"])
+        scores.view(-1)[cells] += ops.upload(joined["amount"].copy())
+    if any(map(has_penalties, samplings)):
+        _penalize(ops, table, scores, rows, lengths, samplings)
+    if masks:
+        _mask(ops, scores, masks)
+
+
+def _penalize(
+    ops: Ops, table: Rows, scores: Tensor, rows: Ints, lengths: Ints, samplings: list[Sampling]
+) -> None:
+    """Repetition counts the prompt too; presence and frequency only the output."""
+    amounts = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
+    repetition, presence, frequency = ops.upload(np.array(amounts, np.float32)).split(1, dim=1)
+    device_rows, prompt_ends, ends = ops.upload(np.stack([rows, table.prompt_lens[rows], lengths]))
+    history = table.tokens[device_rows, : lengths.max()].long()
+    positions = torch.arange(history.shape[1], device=ops.device)
+    known = (positions < ends[:, None]) & (history < scores.shape[1])
+    history.clamp_(max=scores.shape[1] - 1)
+
+    def occurrences(counted: Tensor) -> Tensor:
+        return torch.zeros_like(scores).scatter_add_(1, history, counted.float())
+
+    discouraged = torch.where(scores > 0, scores / repetition, scores * repetition)
+    torch.where(occurrences(known) > 0, discouraged, scores, out=scores)
+    counts = occurrences(known & (positions >= prompt_ends[:, None]))
+    scores -= counts * frequency
+    scores -= counts.clamp_(max=1).mul_(presence)
+
+
+def _mask(ops: Ops, scores: Tensor, masks: dict[int, bytes]) -> None:
+    packed = np.full((len(scores), -(-scores.shape[1] // 8)), 0xFF, np.uint8)
+    for index, mask in masks.items():
+        packed[index] = np.frombuffer(mask, np.uint8, packed.shape[1])
+    ceilings = _ceilings(ops.device).index_select(0, ops.upload(packed.ravel()).int())
+    scores.clamp_(max=ceilings.view(len(scores), -1)[:, : scores.shape[1]])
+
+
+@cache
+def _ceilings(device: torch.device) -> Tensor:
+    """For each byte of a mask, the most that its eight tokens may score."""
+    allowed = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return torch.where(allowed == 1, torch.inf, -torch.inf).to(device)

@@ -1,0 +1,104 @@
+"""Builds a native model, its draft model if it has one, and the runner around them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..config import EngineSettings
+from ..errors import StartupError
+from ..loading.checkpoint import Checkpoint
+from ..loading.files import read_json
+from ..loading.model_config import ModelConfig
+from ..loading.quant.scheme import choose_scheme
+from ..loading.weights import Weights
+from ..models.decoder import Decoder
+from ..models.families import FAMILIES
+from ..models.spec import ModelSpec, T5Spec
+from ..models.t5 import T5
+from ..ops.base import Limits
+from ..protocol import NGRAM, Progress, Start
+from .device import choose_limits
+from .native import DecoderRunner, EncoderDecoderRunner
+from .runner import Runner
+from .speculation.costs import describe_drafter
+from .speculation.verifier import DraftModelRunner, SpeculativeRunner
+
+
+def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
+    names = {name.replace(".qweight", ".weight") for name in checkpoint.names}  # as families know
+    config = ModelConfig(read_json(folder / "config.json"), names)
+    config.forbid("pruned_heads")
+    return config
+
+
+def native_runner(
+    start: Start, spec: ModelSpec | T5Spec, weights: Weights, report: Callable[[Progress], None]
+) -> tuple[Runner, int]:
+    """Returns the runner, and the size of its weights in bytes."""
+    ops, tokenizer_size = weights.ops, min(start.tokenizer_size, spec.vocab_size)
+    limits = choose_limits(start.settings, ops.device, spec.max_positions, spec.extrapolates)
+    if isinstance(spec, ModelSpec):
+        return _decoder_runner(start.settings, spec, weights, limits, tokenizer_size, report)
+    if ops.dtype == torch.float16:
+        raise StartupError("T5 overflows in float16; use --dtype bfloat16 or float32.")
+    limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
+    return EncoderDecoderRunner(T5(spec, weights), ops, limits, tokenizer_size), weights.bytes
+
+
+def _decoder_runner(
+    settings: EngineSettings,
+    spec: ModelSpec,
+    weights: Weights,
+    limits: Limits,
+    tokenizer_size: int,
+    report: Callable[[Progress], None],
+) -> tuple[Runner, int]:
+    ops, speculate = weights.ops, settings.speculate
+    if speculate and limits.tokens < 2:
+        raise StartupError("--speculate needs a --max-num-batched-tokens of at least 2.")
+    if not speculate or speculate == NGRAM:
+        model = Decoder(spec, weights, limits.context)
+        if not speculate:
+            return DecoderRunner(model, ops, limits, tokenizer_size), weights.bytes
+        drafter = describe_drafter(ops.device, limits, limits.context)
+        return SpeculativeRunner(model, ops, limits, tokenizer_size, drafter), weights.bytes
+    # The small one first, so that a wrong choice is refused in seconds.
+    try:
+        draft, reach, size = _load_draft(Path(speculate), weights, limits, tokenizer_size, report)
+    except StartupError as error:
+        raise StartupError(f"The draft model is unusable: {error}") from None
+    model = Decoder(spec, weights, limits.context)
+    drafter = describe_drafter(ops.device, limits, reach, size / weights.bytes)
+    runner = DraftModelRunner(model, draft, ops, limits, tokenizer_size, drafter)
+    return runner, weights.bytes + size
+
+
+def _load_draft(
+    folder: Path,
+    large: Weights,
+    limits: Limits,
+    tokenizer_size: int,
+    report: Callable[[Progress], None],
+) -> tuple[Decoder, int, int]:
+    """Returns the model, how many positions it reaches, and the size of its weights in bytes."""
+    checkpoint = Checkpoint(folder)
+    config = read_config(folder, checkpoint)
+    family = FAMILIES.get(kind := config.text("model_type"))
+    spec = family(config) if family else None
+    if not isinstance(spec, ModelSpec):
+        raise StartupError(f"{kind!r} models cannot draft; give --speculate another, or ngram.")
+    if spec.vocab_size < tokenizer_size:
+        raise StartupError(
+            f"it knows only {spec.vocab_size} of the {tokenizer_size} tokens; "
+            "give --speculate another, or ngram."
+        )
+
+    def report_draft(progress: Progress) -> None:
+        report(Progress("Loading the draft model", progress.done, progress.total))
+
+    scheme = choose_scheme(folder, config, None)
+    weights = Weights(checkpoint, large.ops, large.group, report_draft, spec.prefix, scheme)
+    reach = limits.context if spec.extrapolates else min(limits.context, spec.max_positions)
+    return Decoder(spec, weights, reach), reach, weights.bytes

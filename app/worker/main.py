@@ -1,0 +1,122 @@
+"""One rank's process: load the model, then run the steps that the front process plans."""
+
+import ctypes
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from .. import logs
+from ..errors import StartupError
+from ..protocol import (
+    HEADER,
+    Admission,
+    Failed,
+    FromWorker,
+    Masks,
+    Sampling,
+    Start,
+    StepPlan,
+    StepResult,
+    ToWorker,
+    frame,
+    to_worker,
+)
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Channel:
+    """The socket to the front process, served by threads so that the step loop never waits."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)  # a compiler that we start must not keep it open
+        self.inbox: SimpleQueue[ToWorker] = SimpleQueue()
+        self.results: SimpleQueue[Callable[[], StepResult]] = SimpleQueue()
+        for loop in (self._receive, self._send_results):
+            threading.Thread(target=_exit_after, args=(loop,), daemon=True).start()
+
+    def send(self, message: FromWorker) -> None:
+        self._socket.sendall(frame(message))
+
+    def _receive(self) -> None:
+        stream = self._socket.makefile("rb")
+        while header := stream.read(HEADER.size):
+            self.inbox.put(to_worker.decode(stream.read(*HEADER.unpack(header))))
+
+    def _send_results(self) -> None:
+        while True:
+            wait_for_result = self.results.get()
+            self.send(wait_for_result())
+
+
+def _exit_after(loop: Callable[[], None]) -> None:
+    """Run `loop`, then end the process at once, whatever its other threads are stuck in."""
+    try:
+        loop()
+    except ConnectionError:
+        pass  # the front process is gone
+    except BaseException:
+        log.exception("A worker failed")
+        os._exit(1)
+    os._exit(0)
+
+
+def _run_steps(channel: Channel, runner: "Runner", reports: bool) -> None:
+    while True:
+        plan = channel.inbox.get()
+        assert isinstance(plan, StepPlan)
+        forward = runner.forward(plan)
+        masks = channel.inbox.get() if plan.awaits_masks else Masks({})
+        assert isinstance(masks, Masks)
+        result = runner.sample(forward, masks.allowed)
+        if reports:  # every rank samples the same tokens
+            channel.results.put(result)
+
+
+def _try_a_step(runner: "Runner") -> None:
+    """Ready means that steps work, so that a later crash can be laid at a request's door."""
+    admission = Admission(0, [0], 1, Sampling(), source=[0])
+    plan = StepPlan([admission], rows=[0], starts=[0], counts=[1], sampled=[0])
+    runner.sample(runner.forward(plan), {})()
+
+
+def _serve() -> None:
+    channel = Channel(int(sys.argv[1]))
+    os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"  # choosing it later prints a warning
+    import torch  # takes seconds, during which the channel already watches the front process
+
+    from .startup import load_runner
+
+    start = channel.inbox.get()
+    assert isinstance(start, Start)
+    leads = start.rank == 0
+    with torch.inference_mode():
+        try:
+            runner, ready = load_runner(start, channel.send if leads else lambda _: None)
+            _try_a_step(runner)
+        except StartupError as error:
+            channel.send(Failed(str(error)))
+            threading.Event().wait()  # exiting would make the other ranks fail noisily too
+        gc.freeze()  # a full collection over torch's objects would stall a step
+        channel.send(ready)
+        _run_steps(channel, runner, reports=leads)
+
+
+def main() -> None:
+    if sys.platform == "linux":  # a worker that is frozen would never see its socket close
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    logs.configure(sys.argv[2])
+    _exit_after(_serve)

@@ -1,0 +1,139 @@
+"""Turns hidden states into tokens and logprobs on the device, without waiting for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops.base import DRAW, Ints, Ops
+from ..protocol import MAX_TOP_LOGPROBS, Logprobs
+from .adjust import adjust
+from .graphs import Buckets, Graphs, aligned
+from .rows import NO_LOGPROBS, Rows
+
+SCORING_ROWS = 256  # prompt logprobs hold this many rows of logits at a time
+_DRAW_FIELDS = DRAW.itemsize // 4
+
+
+@dataclass(frozen=True)
+class PendingLogprobs:
+    """Tensors on their way to the host. Read them once the step has run."""
+
+    values: Tensor
+    ids: Tensor
+    tops: list[int]  # how many alternatives each row asked for
+
+    def read(self) -> list[Logprobs]:
+        rows = zip(self.values.tolist(), self.ids.tolist(), self.tops, strict=True)
+        return [Logprobs(values[0], ids[:top], values[1 : top + 1]) for values, ids, top in rows]
+
+
+class Sampler:
+    def __init__(
+        self, head: Callable[[Tensor], Tensor], ops: Ops, table: Rows, buckets: Buckets, limit: int
+    ) -> None:
+        """Only ids below `limit` are real tokens; an embedding may have spare rows."""
+        self._head, self._ops, self._table = head, ops, table
+        self._buckets, self._limit = buckets, limit
+        room = (_DRAW_FIELDS + 2) * aligned(buckets.largest)
+        self._inputs = torch.zeros(room, dtype=torch.int32, device=ops.device)
+        self._graphs = Graphs()
+
+    def capture(self, hidden: Tensor) -> None:
+        """From now on, hidden states must lie at the start of this tensor."""
+        list(self._graphs.capture(partial(self._run, hidden), self._buckets.sizes))
+
+    def sample(
+        self, hidden: Tensor, sources: Ints, rows: Ints, lengths: Ints, masks: dict[int, bytes]
+    ) -> tuple[Tensor, list[int], PendingLogprobs | None]:
+        """Draw, and return the tokens, the indices of those that report logprobs, and theirs."""
+        tokens, logits = self.draw(hidden, sources, rows, lengths, masks)
+        wanted = self._table.top_logprobs[rows]
+        reported = (wanted != NO_LOGPROBS).nonzero()[0].tolist()
+        logprobs = None
+        if reported:
+            picked = self._ops.upload(np.array(reported))
+            tops = wanted[reported].tolist()
+            logprobs = self._logprobs(
+                logits.index_select(0, picked), tokens[picked].clamp_(min=0), tops
+            )
+        return tokens.to("cpu", non_blocking=True), reported, logprobs
+
+    def draw(
+        self, hidden: Tensor, sources: Ints, rows: Ints, lengths: Ints, masks: dict[int, bytes]
+    ) -> tuple[Tensor, Tensor]:
+        """Draw token number `lengths[i]` of row `rows[i]` from `hidden[sources[i]]`.
+
+        The tokens go into the token table. Returns them and their logits, on the device.
+        """
+        ops, table = self._ops, self._table
+        draws = table.draws[rows]
+        draws["position"] = lengths
+        cells = rows * table.tokens.shape[1] + lengths
+        needs_adjusting = lengths < table.adjusted_until[rows]
+        if masks:
+            needs_adjusting[[at for at in masks if at < len(rows)]] = True
+        adjusted = needs_adjusting.nonzero()[0]
+        if not len(adjusted):
+            return self._launch(hidden, sources, cells, draws)
+
+        later_draws, later_cells = draws[adjusted], cells[adjusted]
+        # Their first draws are cheap, and must not replace the drafts that penalties will count.
+        draws["temperature"][adjusted], cells[adjusted] = 0, table.spare_cell
+        tokens, logits = self._launch(hidden, sources, cells, draws)
+        # Drawn again from float32 copies. The others never are, so neighbours change no bits.
+        picked = ops.upload(adjusted)
+        scores = logits[:, : self._limit].index_select(0, picked).float()
+        own_masks = {n: masks[at] for n, at in enumerate(adjusted.tolist()) if at in masks}
+        adjust(ops, table, scores, rows[adjusted], lengths[adjusted], own_masks)
+        drawn = ops.sample(scores, ops.upload(later_draws.view(np.int32)).view(-1, _DRAW_FIELDS))
+        tokens[picked] = drawn
+        self._store(drawn, ops.upload(later_cells))
+        return tokens, logits
+
+    def score(
+        self, hidden: Tensor, source: int, row: int, start: int, end: int
+    ) -> list[PendingLogprobs]:
+        """Logprobs of a row's tokens from `start` to `end`; `hidden[source]` predicts the first."""
+        pieces, top = [], self._table.sampling[row].logprobs or 0
+        for low in range(start, end, SCORING_ROWS):
+            positions = np.arange(low, min(low + SCORING_ROWS, end), dtype=np.int32)
+            nowhere = np.full_like(positions, self._table.spare_cell)
+            greedy = np.zeros(len(positions), DRAW)
+            _, logits = self._launch(hidden, source - start + positions, nowhere, greedy)
+            tokens = self._table.tokens[row, low : low + len(positions)].clone()
+            pieces.append(self._logprobs(logits, tokens, [top] * len(positions)))
+        return pieces
+
+    def _launch(
+        self, hidden: Tensor, sources: Ints, cells: Ints, draws: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        count, size = len(sources), self._buckets.round_up(len(sources))
+        inputs = np.zeros((_DRAW_FIELDS + 2, aligned(size)), np.int32)
+        inputs.ravel()[: _DRAW_FIELDS * count] = draws.view(np.int32)
+        inputs[-2:, :count] = cells, sources
+        inputs[-2, count:] = self._table.spare_cell
+        self._ops.upload(inputs.ravel(), self._inputs)
+        tokens, logits = self._graphs.replay(size) or self._run(hidden, size)
+        return (tokens, logits) if count == size else (tokens[:count], logits[:count])
+
+    def _run(self, hidden: Tensor, size: int) -> list[Tensor]:
+        inputs = self._inputs[: (_DRAW_FIELDS + 2) * aligned(size)].view(_DRAW_FIELDS + 2, -1)
+        draws, (cells, sources) = inputs[:-2].view(-1, _DRAW_FIELDS)[:size], inputs[-2:, :size]
+        logits = self._head(self._ops.take(hidden, sources))
+        tokens = self._ops.sample(logits[:, : self._limit], draws)
+        self._store(tokens, cells)
+        return [tokens, logits]
+
+    def _store(self, tokens: Tensor, cells: Tensor) -> None:
+        self._ops.put_tokens(self._table.tokens, cells, tokens, self._limit)
+
+    def _logprobs(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> PendingLogprobs:
+        top = min(max(tops), MAX_TOP_LOGPROBS, self._limit)
+        values, ids = self._ops.logprobs(logits, tokens, top, self._limit)
+        return PendingLogprobs(
+            values.to("cpu", non_blocking=True), ids.to("cpu", non_blocking=True), tops
+        )

@@ -1,0 +1,114 @@
+"""From a model folder to a runner that is ready for its first step."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..config import EngineSettings
+from ..errors import StartupError
+from ..loading.checkpoint import Checkpoint
+from ..loading.quant.scheme import Scheme, choose_scheme
+from ..loading.weights import Weights
+from ..models.families import FAMILIES
+from ..models.spec import ModelSpec
+from ..ops.base import Ops
+from ..ops.quantized import BITS
+from ..protocol import Progress, Ready, Start
+from .assembly import native_runner, read_config
+from .device import choose_dtype, choose_ops, join_group, open_device
+from .memory import MemoryGauge, is_out_of_memory, run_worst_steps
+from .runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
+    settings, folder = start.settings, Path(start.folder)
+    checkpoint = Checkpoint(folder)
+    config = read_config(folder, checkpoint)
+    scheme = choose_scheme(folder, config, settings.quantize)
+    family = FAMILIES.get(config.text("model_type"))
+    spec = family(config) if family else None
+    if settings.speculate and not isinstance(spec, ModelSpec):
+        kind = config.text("model_type")
+        raise StartupError(f"{kind!r} models cannot verify drafts; drop --speculate.")
+    device = open_device(settings, start.rank)
+    ops = choose_ops(settings, device, choose_dtype(settings, config, device))
+    group = join_group(settings, start.rank, start.rendezvous, device)
+
+    gauge = MemoryGauge(settings, device)
+    gauge.check_weights_fit(checkpoint.values * _least_bits(scheme, ops) // 8 // group.size)
+    try:
+        if spec:
+            weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
+            runner, weight_bytes = native_runner(start, spec, weights, report)
+        else:
+            from ..models.fallback import load_fallback  # importing transformers takes seconds
+
+            runner, weight_bytes = load_fallback(start, config, ops, scheme)
+        ops.compile(runner.row_counts, partial(run_worst_steps, runner))
+        ops.prepare(runner.row_counts)
+        num_blocks = group.minimum(gauge.cache_blocks(runner))
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise gauge.too_large("It ran out while loading") from None
+    if spec and start.rank == 0:
+        _warn_of_unread(checkpoint)
+
+    tables = 1 if runner.decoder_start is None else 2  # a source has a block table of its own
+    max_len = _fit_context(settings, runner.limits.context, num_blocks // tables * ops.block_size)
+    runner.allocate_cache(num_blocks)
+    if ops.uses_graphs and group.capturable:
+        runner.capture_graphs(report)
+    return runner, Ready(
+        device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        dtype=str(ops.dtype).removeprefix("torch."),
+        vocab_size=runner.tokenizer_size,
+        max_model_len=max_len,
+        token_budget=runner.limits.tokens,
+        block_size=ops.block_size,
+        num_blocks=num_blocks,
+        weight_bytes=weight_bytes,
+        cache_bytes=num_blocks * runner.block_bytes,
+        reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
+        row_tile=ops.row_tile,
+        decoder_start=runner.decoder_start,
+        drafter=runner.drafter,
+    )
+
+
+def _least_bits(scheme: Scheme, ops: Ops) -> int:
+    """For each stored value. A model that fails by less is caught when memory runs out."""
+    if scheme.rounding:
+        return BITS[scheme.rounding]
+    if scheme.read:
+        return 8
+    return 16 if ops.widens_weights else 8 * ops.dtype.itemsize
+
+
+def _fit_context(settings: EngineSettings, context: int, cache_tokens: int) -> int:
+    if cache_tokens < (settings.max_model_len or 1):
+        raise StartupError(
+            f"The cache has room for a request of only {cache_tokens} tokens; lower "
+            "--max-model-len, or raise --kv-cache-tokens or --gpu-memory-utilization."
+        )
+    return min(context, cache_tokens)
+
+
+def _warn_of_unread(checkpoint: Checkpoint) -> None:
+    leftovers = (  # that old checkpoints carry, and nothing reads
+        "attn.bias",
+        "attention.bias",
+        "masked_bias",
+        "inv_freq",
+        *(".input_scale", ".k_scale", ".v_scale", ".kv_scale"),  # FP8's, for fixed scaling
+        "coder.embed_tokens.weight",
+        "EncDecAttention.relative_attention_bias.weight",
+    )
+    unread = sorted(name for name in checkpoint.unread if not name.endswith(leftovers))
+    if unread:
+        log.warning("config.json has no use for %d tensors, such as %s.", len(unread), unread[0])
