@@ -19,8 +19,8 @@ from ..loading.hub import fetch_model
 from ..progress import ProgressDisplay
 from ..protocol import NGRAM
 from ..text.tokenizer import Tokenizer
+from .defaults import Defaults
 from .grammar import GrammarCompiler
-from .options import Defaults
 from .service import Service
 
 log = logging.getLogger(__name__)

@@ -18,10 +18,11 @@ from ..text.constraints import Constraint
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
 from .choice import Choice
+from .defaults import Defaults
 from .generation import Generation
 from .grammar import GrammarCompiler
 from .guide import Endings, Guide
-from .options import MAX_CHOICES, Defaults, Options, noise_key
+from .options import MAX_CHOICES, Options, noise_key
 from .prompts import Prompt, PromptEncoder, check_ids, too_long
 from .wakeups import Wakeups
 

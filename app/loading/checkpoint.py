@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import StartupError
-from .files import INDEX_SUFFIX, WEIGHT_FILES, quantizer_weight_file, shard_names
+from .files import INDEX_SUFFIX, WEIGHT_FILES, quantizer_weight_file, read_json, shard_names
+from .model_config import ModelConfig
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -72,6 +73,13 @@ class Checkpoint:
         except (OSError, EOFError, RuntimeError, SafetensorError) as error:
             problem = (str(error) or "it is empty").splitlines()[0]
         raise StartupError(f"Cannot read {file} ({problem}); download it again.")
+
+
+def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
+    names = {name.replace(".qweight", ".weight") for name in checkpoint.names}  # as families know
+    config = ModelConfig(read_json(folder / "config.json"), names)
+    config.forbid("pruned_heads")
+    return config
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..chat.template import ChatTemplate
 from ..errors import StartupError
-from ..loading.checkpoint import Checkpoint
+from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.hub import fetch_model
 from ..loading.model_config import ModelConfig
 from ..loading.quant.scheme import stored_settings
@@ -20,7 +20,6 @@ from ..models.spec import ModelSpec
 from ..progress import ProgressDisplay
 from ..sharding.layers import Projection
 from ..text.tokenizer import Tokenizer
-from ..worker.assembly import read_config
 from ..worker.device import choose_dtype, choose_ops, open_device
 from .calibration import Calibration
 from .dataset import read_pieces

@@ -8,9 +8,7 @@ import torch
 
 from ..config import EngineSettings
 from ..errors import StartupError
-from ..loading.checkpoint import Checkpoint
-from ..loading.files import read_json
-from ..loading.model_config import ModelConfig
+from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.quant.scheme import choose_scheme
 from ..loading.weights import Weights
 from ..models.decoder import Decoder
@@ -24,13 +22,6 @@ from .native import DecoderRunner, EncoderDecoderRunner
 from .runner import Runner
 from .speculation.costs import describe_drafter
 from .speculation.verifier import DraftModelRunner, SpeculativeRunner
-
-
-def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
-    names = {name.replace(".qweight", ".weight") for name in checkpoint.names}  # as families know
-    config = ModelConfig(read_json(folder / "config.json"), names)
-    config.forbid("pruned_heads")
-    return config
 
 
 def native_runner(

@@ -1,6 +1,5 @@
 """From a model folder to a runner that is ready for its first step."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,20 +8,19 @@ import torch
 
 from ..config import EngineSettings
 from ..errors import StartupError
-from ..loading.checkpoint import Checkpoint
+from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.quant.scheme import Scheme, choose_scheme
+from ..loading.unread import check_unread
 from ..loading.weights import Weights
 from ..models.families import FAMILIES
 from ..models.spec import ModelSpec
 from ..ops.base import Ops
 from ..ops.quantized import BITS
 from ..protocol import Progress, Ready, Start
-from .assembly import native_runner, read_config
+from .assembly import native_runner
 from .device import choose_dtype, choose_ops, join_group, open_device
 from .memory import MemoryGauge, is_out_of_memory, run_worst_steps
 from .runner import Runner
-
-log = logging.getLogger(__name__)
 
 
 def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
@@ -45,6 +43,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         if spec:
             weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
             runner, weight_bytes = native_runner(start, spec, weights, report)
+            check_unread(checkpoint, config)
         else:
             from ..models.fallback import load_fallback  # importing transformers takes seconds
 
@@ -56,8 +55,6 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         if not is_out_of_memory(error):
             raise
         raise gauge.too_large("It ran out while loading") from None
-    if spec and start.rank == 0:
-        _warn_of_unread(checkpoint)
 
     tables = 1 if runner.decoder_start is None else 2  # a source has a block table of its own
     max_len = _fit_context(settings, runner.limits.context, num_blocks // tables * ops.block_size)
@@ -97,18 +94,3 @@ def _fit_context(settings: EngineSettings, context: int, cache_tokens: int) -> i
             "--max-model-len, or raise --kv-cache-tokens or --gpu-memory-utilization."
         )
     return min(context, cache_tokens)
-
-
-def _warn_of_unread(checkpoint: Checkpoint) -> None:
-    leftovers = (  # that old checkpoints carry, and nothing reads
-        "attn.bias",
-        "attention.bias",
-        "masked_bias",
-        "inv_freq",
-        *(".input_scale", ".k_scale", ".v_scale", ".kv_scale"),  # FP8's, for fixed scaling
-        "coder.embed_tokens.weight",
-        "EncDecAttention.relative_attention_bias.weight",
-    )
-    unread = sorted(name for name in checkpoint.unread if not name.endswith(leftovers))
-    if unread:
-        log.warning("config.json has no use for %d tensors, such as %s.", len(unread), unread[0])

@@ -16,7 +16,8 @@ from tailrace.config import EngineSettings
 from tailrace.engine.engine import Engine
 from tailrace.errors import EngineError
 from tailrace.generation import wakeups
-from tailrace.generation.options import Defaults, Options
+from tailrace.generation.defaults import Defaults
+from tailrace.generation.options import Options
 from tailrace.generation.prompts import Prompt
 from tailrace.generation.service import Service
 from tailrace.protocol import NO_TOKEN, Ready, StepResult

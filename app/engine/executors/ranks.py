@@ -10,11 +10,9 @@ from typing import Protocol
 
 from ...protocol import HEADER, Failed, FromWorker, Masks, Start, StepPlan, frame, from_worker
 
-_PACKAGE = __name__.split(".")[0]
+_WORKER = __name__.split(".")[0] + ".worker.main"
 # The worker gets this process's import path, so that it finds the same Tailrace.
-_BOOTSTRAP = (
-    f"import sys; sys.path[:] = sys.argv[3:]; from {_PACKAGE}.worker.main import main; main()"
-)
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[3:]; from {_WORKER} import main; main()"
 
 
 class Ranks(ABC):
