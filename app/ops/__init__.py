@@ -1,1 +1,1 @@
-"""Every product, norm, attention and draw: a plain reference, and tuned back ends."""
+"""Every matmul, norm, attention and draw: a plain reference, and tuned back ends."""

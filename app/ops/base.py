@@ -1,6 +1,6 @@
 """The operations that model code is written in, and that each back end provides.
 
-Every operation is repeatable: a row's result has the same bits whatever else is in the batch.
+Every operation is repeatable: a token's result has the same bits whatever else is in the batch.
 """
 
 from abc import ABC, abstractmethod
@@ -118,10 +118,10 @@ class Attention(ABC):
 
 class Ops(ABC):
     block_size: int
-    pads_rows: bool  # products see only the heights given to `prepare`
+    pads_rows: bool  # matmuls see only the token counts given to `prepare`
     uses_graphs: bool
     widens_weights = False  # `linear` takes 16-bit weights even where `dtype` is wider
-    row_tile = 1  # products of many rows are cheapest at multiples of this
+    row_tile = 1  # matmuls of many tokens are cheapest at multiples of this
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -155,11 +155,11 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Build a product from an [output, input] matrix."""
+        """Build a linear layer from an [output, input] matrix."""
 
     @abstractmethod
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
-        """Build a product that keeps the matrix packed."""
+        """Build a linear layer that keeps the matrix packed."""
 
     def vocabulary(
         self, group: Group, size: int, table: Tensor, head: Linear | None
@@ -169,12 +169,12 @@ class Ops(ABC):
             group, size, partial(self.take, table), head or self.linear(table, None)
         )
 
-    def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:  # noqa: B027
-        """Compile the products for these heights, and whatever kernels `steps` would launch."""
+    def compile(self, token_counts: Sequence[int], steps: Callable[[], None]) -> None:  # noqa: B027
+        """Compile the matmuls for these token counts, and the kernels that `steps` would launch."""
 
     @abstractmethod
-    def prepare(self, row_counts: Sequence[int]) -> None:
-        """Get the products built so far ready for inputs of these heights."""
+    def prepare(self, token_counts: Sequence[int]) -> None:
+        """Get the linear layers built so far ready for these token counts."""
 
     @abstractmethod
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -185,7 +185,7 @@ class Ops(ABC):
         """If gated, x is [gate | up], and the result is activation(gate) * up."""
 
     def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
-        """A product and then `activate`, which a back end may run as one kernel."""
+        """`linear` and then `activate`, which a back end may run as one kernel."""
         return lambda x: self.activate(linear(x), activation, gated)
 
     @abstractmethod

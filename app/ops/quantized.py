@@ -88,7 +88,7 @@ def stack(parts: Sequence[Quantized]) -> Quantized:
 class Runs:
     """A matrix whose columns are sorted by group, and padded into equal runs with a scale each.
 
-    This hides act-order, short groups and groups that straddle ranks from the products.
+    This hides act-order, short groups and groups that straddle ranks from the matmuls.
     """
 
     length: int

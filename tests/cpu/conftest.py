@@ -17,7 +17,7 @@ if platform.machine() == "x86_64":
 
 @pytest.fixture(params=COMPILERS)
 def tuned(request, monkeypatch):
-    """Makes the tuned ops, for each instruction set that this processor has."""
+    """Makes the tuned ops, for each instruction set that this CPU has."""
     monkeypatch.setenv("CC", COMPILERS[request.param])
     torch.manual_seed(0)
     yield lambda dtype=torch.float32, threads=3: CpuOps(CPU, dtype, threads)

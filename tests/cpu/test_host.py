@@ -121,7 +121,7 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
 @pytest.mark.parametrize(
-    ("processors", "ranks", "groups", "files", "wanted"),
+    ("cpus", "ranks", "groups", "files", "wanted"),
     [
         (2, 1, "", {}, 2),
         (2, 3, "", {}, 1),
@@ -146,11 +146,11 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         ),
     ],
 )
-def test_the_thread_count(processors, ranks, groups, files, wanted, tmp_path, monkeypatch):
+def test_the_thread_count(cpus, ranks, groups, files, wanted, tmp_path, monkeypatch):
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(processors)), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert thread_count(ranks, tmp_path) == wanted
     monkeypatch.setenv("OMP_NUM_THREADS", "5")

@@ -36,7 +36,7 @@ def assert_ignores_batch_and_threads(tuned, linear, x):
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (72, 100), (200, 1040)], ids=str)
-def test_products(tuned, dtype, shape):
+def test_matmuls(tuned, dtype, shape):
     weight, bias, x = randn(*shape, dtype=dtype), randn(shape[0]), randn(210, shape[1])
     linear = tuned().linear(weight, bias)
     assert_close(linear(x), (x.double() @ weight.double().T + bias).float())
@@ -62,7 +62,7 @@ def test_16_bit_values_convert_as_torch_does(tuned, narrow):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_quantized_products(tuned, kind, layout):
+def test_quantized_matmuls(tuned, kind, layout):
     matrix = random_matrix(kind, 72, **LAYOUTS[layout]).select(slice(None), slice(21, None))
     x, bias = randn(50, matrix.codes.shape[1]), randn(72)
     linear = tuned().quantized_linear(matrix, bias)

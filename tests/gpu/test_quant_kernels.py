@@ -1,4 +1,4 @@
-"""The quantized products on a GPU: right, and with the same bits for any number of rows."""
+"""The quantized matmuls on a GPU: right, and with the same bits for any number of rows."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ from tests.quant.matrices import KINDS, random_matrix, relative_error
 pytestmark = pytest.mark.gpu
 
 GPU = torch.device("cuda")
-HEIGHTS = [1, 3, 16, 17, 32, 64, 144, 256, 512, 1024]
+TOKEN_COUNTS = [1, 3, 16, 17, 32, 64, 144, 256, 512, 1024]
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 ODD = [(4672, 4544), (576, 1536), (72, 100)]
 
@@ -37,12 +37,12 @@ def check(matrix, dtype, tolerance, biased=False, chip=None):
     wanted = ReferenceOps(GPU, dtype).quantized_linear(matrix, bias)(x[::32].float())
     assert relative_error(whole[::32], wanted) < tolerance
 
-    def differing(heights):
-        return [n for n in heights if not torch.equal(linear(x[-n:].clone()), whole[-n:])]
+    def differing(token_counts):
+        return [n for n in token_counts if not torch.equal(linear(x[-n:].clone()), whole[-n:])]
 
-    assert differing(HEIGHTS) == []
+    assert differing(TOKEN_COUNTS) == []
     if not matrix.rounds_inputs:
-        ops.prepare(HEIGHTS)
+        ops.prepare(TOKEN_COUNTS)
         assert bool(linear.streamed) == (ops.chip.hopper and inputs % 64 == 0)
         assert differing(range(1, 17)) == []
 
@@ -64,7 +64,7 @@ def test_a_rank_of_an_act_order_matrix(kind, dtype):
 
 
 def test_the_layout_for_ampere(dtype):
-    chip = dataclasses.replace(Chip.of(GPU), copy_engine=False, hopper=False)
+    chip = dataclasses.replace(Chip.of(GPU), has_tma=False, hopper=False)
     check(
         random_matrix("int4", 4096, 4096, 32, GPU), dtype, torch.finfo(dtype).eps * 1.5, chip=chip
     )
@@ -73,7 +73,7 @@ def test_the_layout_for_ampere(dtype):
 @pytest.mark.parametrize("shape", LLAMA_8B + ODD, ids=str)
 def test_fp8_with_rounded_inputs(shape, dtype):
     """FP8 tensor cores keep fewer bits of a sum than float32 has."""
-    if not Chip.of(GPU).copy_engine:
+    if not Chip.of(GPU).has_tma:
         pytest.skip("needs Hopper")
     matrix = random_matrix("fp8", *shape, shape[1], GPU, rounds_inputs=True)
     check(matrix, dtype, 0.04, biased=shape in ODD)
@@ -97,7 +97,7 @@ def test_fusing_an_activation_changes_no_bit(kind, shape, size, activation, gate
     x = torch.randn(64, shape[1], device=GPU, dtype=dtype)
     wanted = ops.activate(linear(x), activation, gated)
     fused = ops.activated(linear, activation, gated)
-    ops.prepare(HEIGHTS)
+    ops.prepare(TOKEN_COUNTS)
     assert bool(linear.streamed) == ops.chip.hopper
     assert [n for n in range(1, 18) if not torch.equal(fused(x[-n:]), wanted[-n:])] == []
 

@@ -14,14 +14,14 @@ from tailrace.ops.base import Heads, Limits, Norm, ScoreBias, Scoring
 from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
 from tailrace.ops.cuda.matmul import cublas
-from tailrace.ops.cuda.matmul.dense import Tile, one_pass_product
+from tailrace.ops.cuda.matmul.dense import Tile, dense_matmul
 from tailrace.ops.reference import ReferenceOps
 from tests.support.draws import FILTERS, draws
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-CHIP = Chip.of(DEVICE) if ON_GPU else Chip(2, 232448, copy_engine=True)
-AMPERE = dataclasses.replace(CHIP, shared_memory=101376, copy_engine=False, hopper=False)
+CHIP = Chip.of(DEVICE) if ON_GPU else Chip(2, 232448, has_tma=True)
+AMPERE = dataclasses.replace(CHIP, shared_memory=101376, has_tma=False, hopper=False)
 gpu = pytest.mark.gpu
 
 
@@ -56,18 +56,18 @@ OTHER_SHAPES = [(3072, 2048), (2048, 8192), (4672, 4544), (4544, 18176), (576, 1
     [(72, 100), (96, 512), *(pytest.param(s, marks=gpu) for s in LLAMA_8B + OTHER_SHAPES)],
     ids=str,
 )
-def test_products_are_right_and_ignore_the_batch(both, dtype, shape, biased):
+def test_matmuls_are_right_and_ignore_the_batch(both, dtype, shape, biased):
     tuned, _ = both
     weight, x = randn(*shape, dtype=dtype), randn(2048 if ON_GPU else 40, shape[1], dtype=dtype)
     bias = randn(shape[0], dtype=dtype) if biased else None
     linear = tuned.linear(weight, bias)
     whole = linear(x)
     assert_close(whole, x.float() @ weight.float().T + (bias if biased else 0), dtype)
-    heights = [1, 3, 16, 17, 32, 64, 144, 256, 1024, 2048]
+    token_counts = [1, 3, 16, 17, 32, 64, 144, 256, 1024, 2048]
     if ON_GPU:
-        tuned.prepare(heights)
+        tuned.prepare(token_counts)
         assert bool(linear.shape.streamed) == (CHIP.hopper and shape[1] % 64 == 0)
-    for rows in heights if ON_GPU else [1, 16]:
+    for rows in token_counts if ON_GPU else [1, 16]:
         got = linear(x[:rows])
         assert (
             torch.equal(got, whole[:rows])
@@ -99,10 +99,10 @@ def test_fusing_an_activation_changes_no_bit(both, dtype, shape, activation, gat
         tuned.activate(linear(x), activation, gated),
         tuned.activated(linear, activation, gated),
     )
-    heights = 1, 5, 16, 48, 80, 256, 1000, 4096
+    token_counts = 1, 5, 16, 48, 80, 256, 1000, 4096
     if ON_GPU:
-        tuned.prepare(heights)
-    results = [fused(x[:rows]) for rows in heights]
+        tuned.prepare(token_counts)
+    results = [fused(x[:rows]) for rows in token_counts]
     for got in results:
         tolerance = 0 if ON_GPU else 4e-3  # the interpreter's sums depend on the tile
         torch.testing.assert_close(got, wanted[: len(got)], rtol=tolerance, atol=tolerance)
@@ -113,10 +113,10 @@ def test_fusing_an_activation_changes_no_bit(both, dtype, shape, activation, gat
 @pytest.mark.parametrize(
     "shape", [(2, 64), (106, 192), (3072, 2048), (1000, 8256), (8450, 576), (50258, 768)], ids=str
 )
-def test_the_streamed_product_has_the_bits_of_the_triton_one(dtype, shape):
-    from tailrace.ops.cuda.matmul.streamed import StreamedProducts
+def test_the_streamed_matmul_has_the_bits_of_the_triton_one(dtype, shape):
+    from tailrace.ops.cuda.matmul.streamed import StreamedMatmuls
 
-    streamed, tile = StreamedProducts(CHIP, dtype), Tile(16, 64, 128, 3, 4)
+    streamed, tile = StreamedMatmuls(CHIP, dtype), Tile(16, 64, 128, 3, 4)
     weight, x = randn(*shape, dtype=dtype) / 8, randn(16, shape[1], dtype=dtype)
     for bias, activation, gated in [
         (None, None, False),
@@ -125,19 +125,19 @@ def test_the_streamed_product_has_the_bits_of_the_triton_one(dtype, shape):
     ]:
         if activation:
             streamed.tabulate(activation, DEVICE)
-        wanted = one_pass_product(x, weight, bias, tile, activation, gated)
+        wanted = dense_matmul(x, weight, bias, tile, activation, gated)
         for rows in range(1, 17):
             got = streamed(x[-rows:], weight, bias, activation, gated)
             assert torch.equal(got, wanted[-rows:])
 
 
 @gpu
-def test_cublas_loses_the_heights_at_which_it_is_far_slower_than_at_taller_ones(monkeypatch):
+def test_cublas_loses_the_token_counts_at_which_it_is_far_slower_than_at_larger_ones(monkeypatch):
     times = {32: 184, 48: 16, 64: 19, 96: 67, 128: 17}
     monkeypatch.setattr(cublas, "_milliseconds", lambda x, *_: times[len(x)])
     x, weight = torch.ones(2, 16, 64, dtype=torch.bfloat16, device=DEVICE)
-    heights = cublas.heights_for_library(x, weight, None, x @ weight.T, [*times, 1024])
-    assert heights == {48, 64, 128, 1024}
+    token_counts = cublas.usable_token_counts(x, weight, None, x @ weight.T, [*times, 1024])
+    assert token_counts == {48, 64, 128, 1024}
 
 
 @pytest.mark.parametrize("shape", [(700,), (9, 50), (5, 4544)], ids=str)

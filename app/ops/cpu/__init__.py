@@ -20,10 +20,10 @@ from ..reference import sampling
 from .attention import PagedAttention
 from .formats import ACTIVATIONS, FORMATS, address, dense
 from .library import load_kernels
-from .linear import DenseProduct, Product, QuantizedProduct
+from .linear import DenseLinear, PackedLinear, QuantLinear
 from .memory import Arena, empty
 
-_MLP_ROWS = 96
+_MLP_TOKENS = 96
 
 
 class CpuOps(Ops):
@@ -36,15 +36,15 @@ class CpuOps(Ops):
         super().__init__(device, dtype)
         self._kernels, self._arena = load_kernels(), Arena()
         self._kernels.set_threads(threads)
-        self._products: list[Product] = []
+        self._linears: list[PackedLinear] = []
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> DenseProduct:
-        self._products.append(product := DenseProduct(self._kernels, self._arena, weight, bias))
-        return product
+    def linear(self, weight: Tensor, bias: Tensor | None) -> DenseLinear:
+        self._linears.append(linear := DenseLinear(self._kernels, self._arena, weight, bias))
+        return linear
 
-    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedProduct:
-        self._products.append(product := QuantizedProduct(self._kernels, self._arena, matrix, bias))
-        return product
+    def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantLinear:
+        self._linears.append(linear := QuantLinear(self._kernels, self._arena, matrix, bias))
+        return linear
 
     def vocabulary(
         self, group: Group, size: int, table: Tensor, head: Linear | None
@@ -55,11 +55,11 @@ class CpuOps(Ops):
             group, size, partial(packed.rows, dtype=self.dtype), head or packed
         )
 
-    def prepare(self, row_counts: Sequence[int]) -> None:
+    def prepare(self, token_counts: Sequence[int]) -> None:
         """Loading is over. Torch's threads would spin on the kernels' cores after each use."""
         torch.set_num_threads(1)
-        for product, following in pairwise(self._products):
-            product.precede(following)
+        for linear, following in pairwise(self._linears):
+            linear.precede(following)
         with suppress(AttributeError):  # glibc keeps the memory that loading has freed
             ctypes.CDLL(None).malloc_trim(0)
 
@@ -94,14 +94,14 @@ class CpuOps(Ops):
         return y
 
     def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
-        """Some rows at a time, since the product's result is a step's largest tensor."""
+        """Some tokens at a time, since the matmul's result is a step's largest tensor."""
 
         def in_blocks(x: Tensor) -> Tensor:
-            if x.shape[0] <= _MLP_ROWS:
+            if x.shape[0] <= _MLP_TOKENS:
                 return self.activate(linear(x), activation, gated)
             y = None
-            for start in range(0, len(x), _MLP_ROWS):
-                block = linear(x[start : start + _MLP_ROWS])
+            for start in range(0, len(x), _MLP_TOKENS):
+                block = linear(x[start : start + _MLP_TOKENS])
                 y = empty(len(x), block.shape[1] // (1 + gated), x.dtype) if y is None else y
                 self.activate(block, activation, gated, y[start:])
                 del block

@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     const Tile *tiles;
     const int32_t *positions, *key_counts, *block_tables;
-    int32_t tile_count, tallest, table_width, longest, query_heads, kv_heads, dim, causal;
+    int32_t tile_count, max_rows, table_width, max_keys, query_heads, kv_heads, dim, causal;
 } Plan;
 
 typedef struct {
@@ -248,7 +248,7 @@ static void read_queries(const Job *job, const Row *rows, long count, float *que
 }
 
 static float *stored_partials(const Job *job, long task, long segment) {
-    return job->partials + (task * job->segments + segment) * job->plan->tallest * job->stride;
+    return job->partials + (task * job->segments + segment) * job->plan->max_rows * job->stride;
 }
 
 static void attend_one_segment(const void *argument, long index) {
@@ -310,16 +310,16 @@ void attend(const Plan *plan, const void *queries, const void *cache, void *out,
                format,
                round_up(plan->dim, LANES) + LANES,
                NULL,
-               divide_up(plan->longest, SEGMENT)};
+               divide_up(plan->max_keys, SEGMENT)};
     const long tasks = (long)plan->tile_count * plan->kv_heads;
-    long work = 2 * tasks * plan->longest * plan->dim;
-    const long partials = tasks * job.segments * plan->tallest * job.stride;
+    long work = 2 * tasks * plan->max_keys * plan->dim;
+    const long partials = tasks * job.segments * plan->max_rows * job.stride;
     // With too few tiles to go round, as when one sequence decodes, the threads share segments.
     const int few = thread_count() > 1 && tasks < 4 * thread_count();
     if (few && job.segments > 1 && partials <= MAX_PARTIALS) {
         job.partials = scratch(FOR_JOB, partials);
         run_tasks(attend_one_segment, &job, tasks * job.segments, work);
-        work = tasks * job.segments * plan->tallest * plan->dim;
+        work = tasks * job.segments * plan->max_rows * plan->dim;
     }
     run_tasks(attend_tile, &job, tasks, work);
 }

@@ -11,13 +11,13 @@ from ..tiles import cut_into_tiles
 from .formats import BIASES, FORMATS, address, dense
 from .memory import empty
 
-_TILE = 48  # rows that take turns at a segment of keys while it is in the processor's cache
+_TILE = 48  # rows that take turns at a segment of keys while it is in the CPU's cache
 
 
 class _Plan(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("tiles", "positions", "key_counts", "block_tables")),
-        *((name, ctypes.c_int32) for name in ("tile_count", "tallest", "table_width", "longest")),
+        *((name, ctypes.c_int32) for name in ("tile_count", "max_rows", "table_width", "max_keys")),
         *((name, ctypes.c_int32) for name in ("query_heads", "kv_heads", "dim", "causal")),
     )
 

@@ -62,7 +62,7 @@ def _cache_folder() -> Path:
 
 
 def _fingerprint(command: list[str]) -> str:
-    """The predefined macros name the compiler's version and each feature of the processor."""
+    """The predefined macros name the compiler's version and each feature of the CPU."""
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     digest = hashlib.sha256(repr((command, sorted(macros.splitlines()))).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):

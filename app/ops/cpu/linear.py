@@ -24,7 +24,7 @@ class _Matrix(ctypes.Structure):
     )
 
 
-class Product:
+class PackedLinear:
     def __init__(
         self, kernels: ctypes.CDLL, bias: Tensor | None, matrix: _Matrix, **tensors: Tensor | None
     ) -> None:
@@ -37,8 +37,8 @@ class Product:
         self._outputs: int = matrix.outputs
         self._inputs: int = matrix.inputs
 
-    def precede(self, other: "Product") -> None:
-        """Have idle threads fetch the other's weights once this product is done."""
+    def precede(self, other: "PackedLinear") -> None:
+        """Have idle threads fetch the other's weights once this matmul is done."""
         codes = other._tensors["codes"]
         assert codes is not None
         self._matrix.next_codes, self._matrix.next_bytes = codes.data_ptr(), codes.nbytes
@@ -52,7 +52,7 @@ class Product:
         return y
 
 
-class DenseProduct(Product):
+class DenseLinear(PackedLinear):
     """The weights keep their type, whatever that of the inputs."""
 
     def __init__(
@@ -80,7 +80,7 @@ class DenseProduct(Product):
         return y
 
 
-class QuantizedProduct(Product):
+class QuantLinear(PackedLinear):
     def __init__(
         self, kernels: ctypes.CDLL, arena: Arena, matrix: Quantized, bias: Tensor | None
     ) -> None:

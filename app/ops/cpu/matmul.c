@@ -1,4 +1,4 @@
-// Products with packed weights.
+// Matmuls with packed weights.
 //
 // A panel holds 32 outputs' weights, input by input, so each lane of a vector sums one output's
 // terms in order, a segment at a time. No tile shape or thread count can change that order.
@@ -11,8 +11,8 @@ enum {
     STRIPS = HALF / LANES,  // a strip is one vector from each half of a panel
     STRIDE = 16,            // inputs are staged as [tile][input / STRIDE][row][input % STRIDE]
     SEGMENT = 128,          // inputs summed from scratch, which rounds less; no run is longer
-    TALLEST = REGISTERS == 32 ? 12 : 6,
-    TALLEST_QUANTIZED = 4,         // for more rows, it pays to unpack a panel once
+    MAX_ROWS = REGISTERS == 32 ? 12 : 6,
+    MAX_QUANTIZED_ROWS = 4,        // for more rows, it pays to unpack a panel once
     STAGED_PER_BLOCK = 96 * 1024,  // inputs that stay in the cache while the panels pass by
     PREFETCH_BYTES = 4096,
 };
@@ -103,22 +103,22 @@ INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float 
                    multiply_add(high, by.scales.high, by.offsets.high)};
 }
 
-// A low tile takes several strips at once, so that it has enough sums under way.
-INLINE int strips_at_once(int height) { return height * STRIPS <= TALLEST ? STRIPS : 1; }
+// A tile of few rows takes several strips at once, so that it has enough sums under way.
+INLINE int strips_at_once(int tile_rows) { return tile_rows * STRIPS <= MAX_ROWS ? STRIPS : 1; }
 
 // Adds one segment of inputs to `out`, for the strips from `first` on.
-INLINE void multiply_segment(Format format, int height, Panel *panel, const float *staged,
+INLINE void multiply_segment(Format format, int tile_rows, Panel *panel, const float *staged,
                              long start, int first, float *out) {
-    const int strips = strips_at_once(height), quantized = format > BFLOAT16;
-    const int read_once = strips == STRIPS && height <= 4;
+    const int strips = strips_at_once(tile_rows), quantized = format > BFLOAT16;
+    const int read_once = strips == STRIPS && tile_rows <= 4;
     const long end = least(start + SEGMENT, panel->width), pace = panel->pace;
     const long run = quantized ? panel->run : end - start;
     const uint8_t *codes = panel->codes + start * bytes_per_input(format), *ahead = panel->ahead;
-    const float *x = staged + start * height, *table = panel->table;
-    Strip sums[TALLEST][STRIPS];
+    const float *x = staged + start * tile_rows, *table = panel->table;
+    Strip sums[MAX_ROWS][STRIPS];
     Scaling scalings[STRIPS] = {0};
     UNROLLED
-    for (int row = 0; row < height; row++) {
+    for (int row = 0; row < tile_rows; row++) {
         UNROLLED
         for (int s = 0; s < strips; s++) sums[row][s] = (Strip){0};
     }
@@ -126,7 +126,7 @@ INLINE void multiply_segment(Format format, int height, Panel *panel, const floa
         UNROLLED
         for (int s = 0; s < strips * quantized; s++)
             scalings[s] = scaling_of(format, panel, at >> __builtin_ctzl(run), first + s);
-        for (long left = run; left; left -= STRIDE, x += (height - 1) * STRIDE) {
+        for (long left = run; left; left -= STRIDE, x += (tile_rows - 1) * STRIDE) {
             PAIRED
             for (const float *last = x + STRIDE; x < last; x++) {
                 prefetch(ahead, read_once);
@@ -135,7 +135,7 @@ INLINE void multiply_segment(Format format, int height, Panel *panel, const floa
                 for (int s = 0; s < strips; s++) {
                     Strip weights = decode(format, codes, first + s, table, scalings[s]);
                     UNROLLED
-                    for (int row = 0; row < height; row++) {
+                    for (int row = 0; row < tile_rows; row++) {
                         floats input = splat(x[row * STRIDE]);
                         Strip *sum = &sums[row][s];
                         sum->low = multiply_add(weights.low, input, sum->low);
@@ -147,7 +147,7 @@ INLINE void multiply_segment(Format format, int height, Panel *panel, const floa
         }
     }
     UNROLLED
-    for (int row = 0; row < height; row++) {
+    for (int row = 0; row < tile_rows; row++) {
         UNROLLED
         for (int s = 0; s < strips; s++) {
             float *total = out + row * PANEL + (first + s) * LANES;
@@ -158,24 +158,24 @@ INLINE void multiply_segment(Format format, int height, Panel *panel, const floa
     panel->ahead = ahead;
 }
 
-INLINE void multiply_tile(Format format, int height, Panel *panel, const float *x, float *out) {
-    for (long at = 0; at < height * PANEL; at += LANES) store(out + at, splat(0));
+INLINE void multiply_tile(Format format, int tile_rows, Panel *panel, const float *x, float *out) {
+    for (long at = 0; at < tile_rows * PANEL; at += LANES) store(out + at, splat(0));
     for (long start = 0; start < panel->width; start += SEGMENT)
-        for (int first = 0; first < STRIPS; first += strips_at_once(height))
-            multiply_segment(format, height, panel, x, start, first, out);
+        for (int first = 0; first < STRIPS; first += strips_at_once(tile_rows))
+            multiply_segment(format, tile_rows, panel, x, start, first, out);
 }
 
-// The lowest tile that is compiled and holds this many rows.
-static int tile_height(long rows) {
-    return rows <= 2 ? rows : least(round_up(rows, TALLEST == 12 ? 4 : 2), TALLEST);
+// The smallest tile that is compiled and holds this many rows.
+static int tile_rows_for(long rows) {
+    return rows <= 2 ? rows : least(round_up(rows, MAX_ROWS == 12 ? 4 : 2), MAX_ROWS);
 }
 
-INLINE void multiply_any_tile(Format format, int height, Panel *panel, const float *x, float *out) {
-    if (height == 1) multiply_tile(format, 1, panel, x, out);
-    else if (height == 2) multiply_tile(format, 2, panel, x, out);
-    else if (height == 4 || format > BFLOAT16) multiply_tile(format, 4, panel, x, out);
-    else if (height == 8 && TALLEST > 8) multiply_tile(format, least(8, TALLEST), panel, x, out);
-    else multiply_tile(format, TALLEST, panel, x, out);
+INLINE void multiply_any_tile(Format format, int rows, Panel *panel, const float *x, float *out) {
+    if (rows == 1) multiply_tile(format, 1, panel, x, out);
+    else if (rows == 2) multiply_tile(format, 2, panel, x, out);
+    else if (rows == 4 || format > BFLOAT16) multiply_tile(format, 4, panel, x, out);
+    else if (rows == 8 && MAX_ROWS > 8) multiply_tile(format, least(8, MAX_ROWS), panel, x, out);
+    else multiply_tile(format, MAX_ROWS, panel, x, out);
 }
 
 INLINE void unpack_panel(Format format, const Panel *panel, float *to) {
@@ -195,8 +195,8 @@ INLINE void unpack_panel(Format format, const Panel *panel, float *to) {
 }
 
 #define TILES(format)                                                                  \
-    static void tiles_##format(int height, Panel *panel, const float *x, float *out) { \
-        multiply_any_tile(format, height, panel, x, out);                              \
+    static void tiles_##format(int tile_rows, Panel *panel, const float *x, float *out) { \
+        multiply_any_tile(format, tile_rows, panel, x, out);                              \
     }
 TILES(FLOAT32)
 TILES(FLOAT16)
@@ -224,8 +224,8 @@ typedef struct {
     void *y;
     float *staged;
     Format format;  // of x and y
-    long rows, height;
-} Product;
+    long rows, tile_rows;
+} Matmul;
 
 static void round_to_fp8(float *row, long count) {
     floats sizes = splat(1e-12f);
@@ -240,18 +240,18 @@ static void round_to_fp8(float *row, long count) {
 }
 
 static void stage_tile(const void *job, long tile) {
-    const Product *p = job;
+    const Matmul *p = job;
     const Matrix *matrix = p->matrix;
-    const long first = tile * p->height, rows = least(p->height, p->rows - first);
-    const long height = tile_height(rows), inputs = matrix->inputs, width = matrix->width;
+    const long first = tile * p->tile_rows, rows = least(p->tile_rows, p->rows - first);
+    const long tile_rows = tile_rows_for(rows), inputs = matrix->inputs, width = matrix->width;
     ROW(values, width);
-    for (long row = 0; row < height; row++) {
+    for (long row = 0; row < tile_rows; row++) {
         long filled = row < rows ? inputs : 0;
         if (filled) widen(values, p->x, p->format, (first + row) * inputs, inputs);
         if (matrix->rounds_inputs) round_to_fp8(values, filled);
         memset(values + filled, 0, (width - filled) * sizeof(float));
         float *to = p->staged + first * width + row * STRIDE;
-        for (long at = 0; at < width; at += STRIDE, to += height * STRIDE) {
+        for (long at = 0; at < width; at += STRIDE, to += tile_rows * STRIDE) {
             if (!matrix->order) memcpy(to, values + at, STRIDE * sizeof(float));
             else
                 for (int i = 0; i < STRIDE; i++)
@@ -261,26 +261,26 @@ static void stage_tile(const void *job, long tile) {
 }
 
 static void multiply_panel(const void *job, long index) {
-    const Product *p = job;
+    const Matmul *p = job;
     const Matrix *matrix = p->matrix;
     const long column = index * PANEL;
     Format format = matrix->format;
     Panel panel = panel_of(matrix, index);
 
     // One pass runs just behind its prefetches. Several share the fetching of the next panel.
-    long passes = divide_up(p->rows, p->height) * STRIPS / strips_at_once(p->height);
+    long passes = divide_up(p->rows, p->tile_rows) * STRIPS / strips_at_once(p->tile_rows);
     panel.pace = divide_up(bytes_per_input(format), passes);
     panel.ahead =
         panel.codes + (passes > 1 ? panel.width * bytes_per_input(format) : PREFETCH_BYTES);
-    if (format > BFLOAT16 && p->height > TALLEST_QUANTIZED) {
+    if (format > BFLOAT16 && p->tile_rows > MAX_QUANTIZED_ROWS) {
         float *unpacked = scratch(FOR_TASK, panel.width * PANEL);
         unpack(format, &panel, unpacked);
         format = FLOAT32, panel.codes = (const uint8_t *)unpacked;
     }
-    for (long first = 0; first < p->rows; first += p->height) {
-        float sums[TALLEST * PANEL] ALIGNED;
-        long rows = least(p->height, p->rows - first);
-        TILES_OF[format](tile_height(rows), &panel, p->staged + first * panel.width, sums);
+    for (long first = 0; first < p->rows; first += p->tile_rows) {
+        float sums[MAX_ROWS * PANEL] ALIGNED;
+        long rows = least(p->tile_rows, p->rows - first);
+        TILES_OF[format](tile_rows_for(rows), &panel, p->staged + first * panel.width, sums);
         for (long row = 0; row < rows; row++) {
             float *sum = sums + row * PANEL;
             for (int i = 0; matrix->bias && i < PANEL; i += LANES)
@@ -294,15 +294,15 @@ static void multiply_panel(const void *job, long index) {
 void multiply(const Matrix *matrix, const char *x, char *y, int rows, Format format) {
     if (!rows) return;
     const long width = matrix->width, size = value_size(format);
-    const long height = tile_height(divide_up(rows, divide_up(rows, TALLEST)));
-    const long tiles = divide_up(rows, height);
-    const long blocks = divide_up(tiles, most(STAGED_PER_BLOCK / width / height, 8));
-    const long block = divide_up(tiles, blocks) * height;
-    Product p = {matrix, .staged = scratch(FOR_JOB, block * width), format, .height = height};
+    const long tile_rows = tile_rows_for(divide_up(rows, divide_up(rows, MAX_ROWS)));
+    const long tiles = divide_up(rows, tile_rows);
+    const long blocks = divide_up(tiles, most(STAGED_PER_BLOCK / width / tile_rows, 8));
+    const long block = divide_up(tiles, blocks) * tile_rows;
+    Matmul p = {matrix, .staged = scratch(FOR_JOB, block * width), format, .tile_rows = tile_rows};
     for (long first = 0; first < rows; first += block) {
         p.x = x + first * matrix->inputs * size, p.y = y + first * matrix->outputs * size;
         p.rows = least(block, rows - first);
-        run_tasks(stage_tile, &p, divide_up(p.rows, height), p.rows * width);
+        run_tasks(stage_tile, &p, divide_up(p.rows, tile_rows), p.rows * width);
         expect_to_read(matrix->next_codes, matrix->next_bytes);
         run_tasks(multiply_panel, &p, divide_up(matrix->outputs, PANEL),
                   p.rows * width * matrix->outputs);

@@ -13,23 +13,23 @@ def thread_count(ranks: int, root: Path = Path("/")) -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdecimal() and int(asked):
         return int(asked)
-    processors, cores = _processors_and_cores(root)
-    allowed = int(min([processors, *_quotas(root)]))
+    cpus, cores = _cpus_and_cores(root)
+    allowed = int(min([cpus, *_quotas(root)]))
     return max(1, min(cores, allowed - (allowed > _FEW_CORES)) // ranks)
 
 
-def _processors_and_cores(root: Path) -> tuple[int, int]:
+def _cpus_and_cores(root: Path) -> tuple[int, int]:
     """Two hardware threads of one core share its vector units, so only one is worth using."""
     if not hasattr(os, "sched_getaffinity"):
-        processors = os.cpu_count() or 1
-        return processors, psutil.cpu_count(logical=False) or processors
+        cpus = os.cpu_count() or 1
+        return cpus, psutil.cpu_count(logical=False) or cpus
     allowed = os.sched_getaffinity(0)
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return len(allowed), len({_read(root / siblings.format(cpu)) or cpu for cpu in allowed})
 
 
 def _quotas(root: Path) -> list[float]:
-    """In processors, of this process's control groups and those above them, in both versions."""
+    """In cpus, of this process's control groups and those above them, in both versions."""
     quotas = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,6 +1,6 @@
-"""The tuned GPU back end: Triton kernels, and faster products where they give the same bits.
+"""The tuned GPU back end: Triton kernels, and faster matmuls where they give the same bits.
 
-No kernel is specialized on the token count, so each has one variant for all batch sizes.
+The token count picks a tile or a kernel from a small set. It never changes the order of a sum.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,10 +15,10 @@ from . import elementwise, indexing, sampling
 from .attention.paged import PagedAttention
 from .attention.plan import PAGE
 from .chip import Chip
-from .launch import rehearsal
-from .matmul.dispatch import Packed, Product, Products
-from .matmul.fp8 import Fp8Product
-from .matmul.packed import PackedProduct
+from .launch import compile_only
+from .matmul.dispatch import DenseLinear, Dispatcher, PackedLinear
+from .matmul.fp8 import Fp8Linear
+from .matmul.packed import PackedMatmul
 
 
 class CudaOps(Ops):
@@ -29,13 +29,13 @@ class CudaOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
-        self._products = Products(self.chip, device, dtype)
-        self._quantized: list[Fp8Product | PackedProduct] = []
+        self._dispatcher = Dispatcher(self.chip, device, dtype)
+        self._quantized: list[Fp8Linear | PackedMatmul] = []
 
     @property
     def _early(self) -> bool:
-        """Triton's quantized products, started early, would crowd onto a few processors."""
-        return all(self.chip.hopper and isinstance(p, PackedProduct) for p in self._quantized)
+        """Triton's quantized matmuls, started early, would crowd onto a few SMs."""
+        return all(self.chip.hopper and isinstance(p, PackedMatmul) for p in self._quantized)
 
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return indexing.take(table, indices)
@@ -44,27 +44,27 @@ class CudaOps(Ops):
         indexing.put_tokens(table, cells, tokens, limit)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return self._products.build(weight, bias)
+        return self._dispatcher.build(weight, bias)
 
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
-        if matrix.rounds_inputs and self.chip.copy_engine:
-            self._quantized.append(rounding := Fp8Product(matrix, bias, self.chip))
+        if matrix.rounds_inputs and self.chip.has_tma:
+            self._quantized.append(rounding := Fp8Linear(matrix, bias, self.chip))
             return rounding
-        self._quantized.append(packed := PackedProduct(matrix, bias, self.dtype, self.chip))
-        return self._products.build_packed(packed)
+        self._quantized.append(packed := PackedMatmul(matrix, bias, self.dtype, self.chip))
+        return self._dispatcher.build_packed(packed)
 
-    def compile(self, row_counts: Sequence[int], steps: Callable[[], None]) -> None:
-        calls = {p.variant(rows): (p, rows) for p in self._quantized for rows in row_counts}
-        with rehearsal():
+    def compile(self, token_counts: Sequence[int], steps: Callable[[], None]) -> None:
+        calls = {p.variant(tokens): (p, tokens) for p in self._quantized for tokens in token_counts}
+        with compile_only():
             steps()
-            self._products.rehearse(row_counts)
-            for product, rows in calls.values():
-                product(torch.empty(rows, product.inputs, dtype=self.dtype, device=self.device))
+            self._dispatcher.compile(token_counts)
+            for linear, tokens in calls.values():
+                linear(torch.empty(tokens, linear.inputs, dtype=self.dtype, device=self.device))
 
-    def prepare(self, row_counts: Sequence[int]) -> None:
+    def prepare(self, token_counts: Sequence[int]) -> None:
         """Loading is over. Waking torch's threads to stage an upload would only delay a step."""
         torch.set_num_threads(1)
-        self._products.prepare(row_counts)
+        self._dispatcher.prepare(token_counts)
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return elementwise.norm(x, residual, norm, self._early)
@@ -73,8 +73,8 @@ class CudaOps(Ops):
         return elementwise.activate(x, activation, gated)
 
     def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
-        if isinstance(linear, Product | Packed):
-            return self._products.activated(linear, activation, gated)
+        if isinstance(linear, DenseLinear | PackedLinear):
+            return self._dispatcher.activated(linear, activation, gated)
         return super().activated(linear, activation, gated)
 
     def rotate_and_cache(

@@ -1,4 +1,4 @@
-"""What the kernels' shapes depend on. Nothing is tuned at run time."""
+"""What the kernels' shapes depend on."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,10 @@ import torch
 
 @dataclass(frozen=True)
 class Chip:
-    processors: int
+    sm_count: int
     shared_memory: int  # bytes that one program can have
-    copy_engine: bool  # Hopper's tensor memory accelerator; Ampere loads through pointers
-    hopper: bool = False  # later chips lack its tensor core instructions
+    has_tma: bool  # the tensor memory accelerator; older chips load through pointers
+    hopper: bool = False  # only it has wgmma
 
     @classmethod
     def of(cls, device: torch.device) -> "Chip":

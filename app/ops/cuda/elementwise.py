@@ -1,4 +1,4 @@
-"""The small kernels between products. Each works on one token at a time, in float32."""
+"""The small kernels between matmuls. Each works on one token at a time, in float32."""
 
 import torch
 import triton

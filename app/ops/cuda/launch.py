@@ -1,7 +1,7 @@
 """Launches kernels so that they overlap, and compiles them side by side.
 
 On Hopper a kernel may start before the one ahead of it has ended. Until it calls `await_inputs` it
-may read only what no kernel of the pass writes, such as weights and plans, and may write nothing.
+may read only what no kernel of the step writes, such as weights and plans, and may write nothing.
 At least one program of every kernel must call it, so that the wait passes down the chain.
 """
 
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-_rehearsed: ContextVar[dict[int, Any] | None] = ContextVar("rehearsed", default=None)
+_compiling: ContextVar[dict[int, Any] | None] = ContextVar("compiling", default=None)
 
 
 @triton.jit
@@ -30,32 +30,32 @@ def await_inputs() -> None:
 
 @triton.jit
 def admit_next(EARLY: tl.constexpr) -> None:
-    """Lets the next kernel in even before `await_inputs`, so that a product can read ahead."""
+    """Lets the next kernel in even before `await_inputs`, so that a matmul can read ahead."""
     if EARLY and cuda_capability_geq(9):
         tl.extra.cuda.gdc_launch_dependents()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    # The compiler would choose which products to fuse with sums, and not alike in every kernel.
+    # The compiler would choose which multiplies to fuse with adds, and not alike in every kernel.
     options |= {"enable_fp_fusion": False, "launch_pdl": _overlaps()}
-    if (rehearsed := _rehearsed.get()) is None:
+    if (compiling := _compiling.get()) is None:
         kernel[grid](*args, **options)
     else:
         compiled = kernel.warmup(*args, grid=grid, **options)
-        rehearsed[id(compiled)] = compiled
+        compiling[id(compiled)] = compiled
 
 
 @contextlib.contextmanager
-def rehearsal() -> Iterator[None]:
+def compile_only() -> Iterator[None]:
     """Inside, no kernel runs. Each is compiled on a thread instead, and all are ready after."""
     kernels, device = dict[int, Any](), torch.cuda.current_device()
     with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
-        token = _rehearsed.set(kernels)
+        token = _compiling.set(kernels)
         try:
             with triton.AsyncCompileMode(pool):
                 yield
         finally:
-            _rehearsed.reset(token)
+            _compiling.reset(token)
         compiled = [
             k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels.values()
         ]

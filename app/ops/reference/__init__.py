@@ -30,8 +30,8 @@ class ReferenceOps(Ops):
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
         return PackedLinear(matrix, bias)
 
-    def prepare(self, row_counts: Sequence[int]) -> None:
-        """Tiled products take any height as they are."""
+    def prepare(self, token_counts: Sequence[int]) -> None:
+        """Tiled matmuls take any token count as they are."""
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual

@@ -1,4 +1,4 @@
-"""A product computed in row tiles of fixed height, so that its bits ignore the batch."""
+"""A matmul computed in tiles with a fixed number of rows, so that its bits ignore the batch."""
 
 import torch
 import torch.nn.functional as F
@@ -26,27 +26,27 @@ class TiledLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(x) <= self._tiles[-1]:
-            return self._padded_product(x)
-        return torch.cat([self._padded_product(part) for part in x.split(self._tiles[-1])])
+            return self._padded_matmul(x)
+        return torch.cat([self._padded_matmul(part) for part in x.split(self._tiles[-1])])
 
-    def _padded_product(self, x: Tensor) -> Tensor:
+    def _padded_matmul(self, x: Tensor) -> Tensor:
         padding = next(tile for tile in self._tiles if tile >= len(x)) - len(x)
         if not padding:
-            return self._product(x.contiguous())
-        return self._product(F.pad(x, (0, 0, 0, padding)))[: len(x)]
+            return self._matmul(x.contiguous())
+        return self._matmul(F.pad(x, (0, 0, 0, padding)))[: len(x)]
 
-    def _product(self, x: Tensor) -> Tensor:
+    def _matmul(self, x: Tensor) -> Tensor:
         if not self._onednn:
             return F.linear(x, self._weight, self._bias)
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
         return y
 
     def _tiles_that_agree(self, inputs: int) -> tuple[int, ...]:
-        """The heights that sum in TILE's order. Any other order shows at once in float32."""
+        """The tile sizes that sum in TILE's order. Any other order shows at once in float32."""
         row = torch.randn(1, inputs, generator=torch.Generator().manual_seed(0))
-        wanted = self._product(row.repeat(TILE, 1))[0]
+        wanted = self._matmul(row.repeat(TILE, 1))[0]
         return tuple(
             tile
             for tile in PACKED_TILES
-            if tile == TILE or bool((self._product(row.repeat(tile, 1)) == wanted).all())
+            if tile == TILE or bool((self._matmul(row.repeat(tile, 1)) == wanted).all())
         )

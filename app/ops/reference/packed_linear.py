@@ -1,4 +1,4 @@
-"""A product that keeps its weights packed, and unpacks a block of outputs at a time."""
+"""A linear layer that keeps its weights packed, and unpacks a block of outputs at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,7 @@ from torch import Tensor
 from ..quantized import BITS, FP8_MAX, TABLES, Quantized, code_values, in_runs
 from .linear import TiledLinear
 
-_BLOCK = 2**20  # weights; they stay in the processor's cache while they are used
+_BLOCK = 2**20  # weights; they stay in the CPU's cache while they are used
 
 
 class PackedLinear:
@@ -24,8 +24,8 @@ class PackedLinear:
             low, high = codes.chunk(2, 1)
             codes = low | high << 4
         tensors = codes, runs.scales[:, :, None], runs.zeros[:, :, None]
-        height = max(_BLOCK // self._width // 64, 1) * 64
-        self._blocks = list(zip(*(tensor.split(height) for tensor in tensors), strict=True))
+        block_rows = max(_BLOCK // self._width // 64, 1) * 64
+        self._blocks = list(zip(*(tensor.split(block_rows) for tensor in tensors), strict=True))
         self.bytes = sum(tensor.nbytes for tensor in tensors)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -35,8 +35,8 @@ class PackedLinear:
         if self._order is not None:
             x = F.pad(x, (0, 1))[:, self._order]
         x = F.pad(x, (0, self._width - x.shape[1]))
-        products = (TiledLinear(self._unpack(*b), None, lasting=False) for b in self._blocks)
-        y = torch.cat([product(x) for product in products], 1)
+        matmuls = (TiledLinear(self._unpack(*b), None, lasting=False) for b in self._blocks)
+        y = torch.cat([matmul(x) for matmul in matmuls], 1)
         return (y if self._bias is None else y + self._bias).to(dtype)
 
     def _unpack(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:

@@ -41,9 +41,9 @@ def _merge(state: "State", following: "State") -> "State":
 
 @triton.jit
 def _load_page(
-    cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, COPY_ENGINE: tl.constexpr
+    cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, HAS_TMA: tl.constexpr
 ) -> tl.tensor:
-    if COPY_ENGINE:
+    if HAS_TMA:
         return cache.load([page * PAGE, 0])
     else:
         dims = tl.arange(0, DIMS)[None, :]
@@ -82,14 +82,14 @@ def _add_page(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BIAS: tl.constexpr,
-    COPY_ENGINE: tl.constexpr,
+    HAS_TMA: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
     q, _, positions, last_keys, seen_by_all = rows
     cache, table, kv_head = pages
     scale, window, _, _ = scoring
     page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
-    scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], COPY_ENGINE).T)
+    scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
     if BIAS is not None:
         scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
@@ -99,7 +99,7 @@ def _add_page(
         scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
     top = tl.maximum(peak, tl.max(scores, 1) * factor)
     weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
-    values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], COPY_ENGINE)
+    values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
     total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
     return top, tl.fma(mass, decay, tl.sum(weights, 1)), total
 
@@ -124,7 +124,7 @@ def _attention_kernel(
     DIMS: tl.constexpr,
     CAUSAL: tl.constexpr,
     BIAS: tl.constexpr,
-    COPY_ENGINE: tl.constexpr,
+    HAS_TMA: tl.constexpr,
     NARROW: tl.constexpr,
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
@@ -157,7 +157,7 @@ def _attention_kernel(
         for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments
             if not NARROW and at // SEGMENT * SEGMENT == at:
                 state, part = _merge(state, part), _empty(TILE, DIMS)
-            part = _add_page(part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, COPY_ENGINE)
+            part = _add_page(part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, HAS_TMA)
 
         peak, mass, total = part if NARROW else _merge(state, part)
         if split:
@@ -214,7 +214,7 @@ class PagedAttention(Attention):
         super().__init__(ops, heads, limits, causal)
         self._early = early
         self._dims = max(16, triton.next_power_of_2(heads.dim))
-        self._copy_engine = chip.copy_engine and heads.dim % 8 == 0
+        self._has_tma = chip.has_tma and heads.dim % 8 == 0
         page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
         # A program holds its queries, and a key and a value page for each buffer.
         room = chip.shared_memory // page_bytes
@@ -223,14 +223,12 @@ class PagedAttention(Attention):
         # Triton spends every other stage on the block table.
         wide = {"TILE": layout.TILE, "num_stages": 2 * buffers - 1, "num_warps": 4}
         wide |= {"maxnreg": 168} if resident == 3 else {}
-        self._wide = chip.processors * resident, wide | {"NARROW": 0}
+        self._wide = chip.sm_count * resident, wide | {"NARROW": 0}
         # With a warp for each job, there are enough of them to hide each other's loads.
         narrow = {"TILE": layout.NARROW_TILE, "num_stages": 1 + (self._dims <= 64), "num_warps": 1}
-        self._narrow = chip.processors * 8, narrow | {"NARROW": 1}
-        self._has_narrow = (
-            self._copy_engine and self._dims <= 128 and heads.group <= layout.NARROW_TILE
-        )
-        self._enough_narrow = 4 * chip.processors // heads.kv
+        self._narrow = chip.sm_count * 8, narrow | {"NARROW": 1}
+        self._has_narrow = self._has_tma and self._dims <= 128 and heads.group <= layout.NARROW_TILE
+        self._enough_narrow = 4 * chip.sm_count // heads.kv
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=ops.device)
@@ -260,7 +258,7 @@ class PagedAttention(Attention):
         """A float32 `result` shows differences that rounding to 16 bits would hide."""
         heads, bias = self.heads, scoring.bias
         pages: Any = cache.view(-1, heads.dim)
-        if self._copy_engine:
+        if self._has_tma:
             pages = TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
         shared = self._plan, self._tickets, result, *self._parts
         narrow = [self._narrow] if self._launches_narrow(len(queries)) else []
@@ -277,7 +275,7 @@ class PagedAttention(Attention):
                 DIMS=self._dims,
                 CAUSAL=self.causal,
                 BIAS=bias and bias.kind,
-                COPY_ENGINE=self._copy_engine,
+                HAS_TMA=self._has_tma,
                 EARLY=self._early,
                 **options,
             )

@@ -1,4 +1,4 @@
-"""Finds the heights at which cuBLASLt, kept from splitting its sums, can stand in for Triton."""
+"""Finds the token counts at which cuBLASLt, without split-K, can stand in for Triton."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_TIMED_ROWS = 512
+_TIMED_TOKENS = 512
 
 
-def heights_for_library(
-    x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, heights: Sequence[int]
+def usable_token_counts(
+    x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, token_counts: Sequence[int]
 ) -> set[int]:
     """It does not promise the same bits, so it must show them on repeats of the rows of `x`.
 
     Where it would rather split, it may also pick a kernel that is ten times too slow. That shows
-    as fewer rows taking much longer than more.
+    as fewer tokens taking much longer than more.
     """
     _forbid_split_sums()
 
@@ -25,12 +25,12 @@ def heights_for_library(
         return tensor[torch.arange(rows, device=x.device) % len(x)]
 
     matched = {
-        n for n in heights if F.linear(repeated(x, n), weight, bias).equal(repeated(wanted, n))
+        n for n in token_counts if F.linear(repeated(x, n), weight, bias).equal(repeated(wanted, n))
     }
-    times = {rows: inf for rows in matched if rows <= _TIMED_ROWS}
-    for rows in 3 * list(times):  # apart, so that one stall cannot spoil all of a height's trials
+    times = {rows: inf for rows in matched if rows <= _TIMED_TOKENS}
+    for rows in 3 * list(times):  # apart, so that one stall cannot spoil all of a count's trials
         times[rows] = min(times[rows], _milliseconds(repeated(x, rows), weight, bias))
-    slow = {n for n, taller in combinations(sorted(times), 2) if times[n] > 2 * times[taller]}
+    slow = {n for n, more in combinations(sorted(times), 2) if times[n] > 2 * times[more]}
     return matched - slow
 
 

@@ -1,6 +1,6 @@
-"""Matrix products: one pass over the inputs, in order, into one float32 sum.
+"""Dense matmuls: one pass over the inputs, in order, into one float32 sum.
 
-An activation reads the product as it would have been stored, so fusing it changes no bit.
+An activation reads the result as it would have been stored, so fusing it changes no bit.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ...base import Activation
 from ..elementwise import activated
 from ..launch import await_inputs, launch
 
-FEW_ROWS = 16
+FEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Tile:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _product_kernel(
+def _dense_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -78,7 +78,7 @@ def _product_kernel(
     tl.store(y + m.to(tl.int64)[None, :] * width + columns, total, live & (columns < width))
 
 
-def one_pass_product(
+def dense_matmul(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -89,7 +89,7 @@ def one_pass_product(
     (rows, inputs), width = x.shape, len(weight) // (1 + gated)
     y = x.new_empty(rows, width)
     launch(
-        _product_kernel,
+        _dense_kernel,
         (triton.cdiv(rows, tile.rows) * triton.cdiv(len(weight), tile.outputs),),
         *(x, weight, bias, y, rows, width, inputs, activation, gated),
         *(tile.rows, tile.outputs, tile.inputs),

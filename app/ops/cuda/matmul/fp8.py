@@ -1,4 +1,4 @@
-"""FP8 products on Hopper's tensor cores. Each token has a scale of its own.
+"""FP8 matmuls on Hopper's tensor cores. Each token has a scale of its own.
 
 Every tile is a multiple of 64 outputs on whole warp groups, so all of them sum with the same
 instruction, in one pass over the inputs.
@@ -15,7 +15,7 @@ from torch import Tensor
 from ...quantized import FP8_MAX, Quantized
 from ..chip import Chip
 from ..launch import await_inputs, launch
-from .dense import FEW_ROWS, Tile
+from .dense import FEW_TOKENS, Tile
 
 _ALIGNMENT = 256  # the longest step over the inputs
 _BAND = 8  # row tiles that run together, so that they find each other's weights in the cache
@@ -76,8 +76,8 @@ def _fp8_kernel(
     tl.store(y + m.to(tl.int64)[None, :] * outputs + n[:, None], total, wanted)
 
 
-_FEW_ROWS_TILE = Tile(FEW_ROWS, 64, 128, 5, 4)
-_DEEP_FEW_ROWS_TILE = Tile(FEW_ROWS, 64, 256, 8, 4)  # for a program with a processor to itself
+_FEW_TOKENS_TILE = Tile(FEW_TOKENS, 64, 128, 5, 4)
+_DEEP_FEW_TOKENS_TILE = Tile(FEW_TOKENS, 64, 256, 8, 4)  # for a program with an SM to itself
 _TILES = (
     Tile(256, 128, 128, 4, 8),
     Tile(128, 128, 128, 3, 8),
@@ -87,7 +87,7 @@ _TILES = (
 )
 
 
-class Fp8Product:
+class Fp8Linear:
     def __init__(self, matrix: Quantized, bias: Tensor | None, chip: Chip) -> None:
         self.inputs, self._bias, self._chip = matrix.codes.shape[1], bias, chip
         codes = F.pad(matrix.codes, (0, -self.inputs % _ALIGNMENT))
@@ -139,13 +139,13 @@ class Fp8Product:
         return y
 
     def _tile(self, rows: int) -> Tile:
-        """The one that leaves the busiest processor the least to load."""
-        processors = self._chip.processors
-        if rows <= FEW_ROWS:
-            alone = self._programs(rows, _FEW_ROWS_TILE) <= processors
-            return _DEEP_FEW_ROWS_TILE if alone else _FEW_ROWS_TILE
+        """The one that leaves the busiest SM the least to load."""
+        sm_count = self._chip.sm_count
+        if rows <= FEW_TOKENS:
+            alone = self._programs(rows, _FEW_TOKENS_TILE) <= sm_count
+            return _DEEP_FEW_TOKENS_TILE if alone else _FEW_TOKENS_TILE
         return min(
-            _TILES, key=lambda t: -(-self._programs(rows, t) // processors) * (t.rows + t.outputs)
+            _TILES, key=lambda t: -(-self._programs(rows, t) // sm_count) * (t.rows + t.outputs)
         )
 
     def _programs(self, rows: int, tile: Tile) -> int:

@@ -1,4 +1,4 @@
-"""Products that unpack their weights in registers. One kernel serves every format.
+"""Matmuls that unpack their weights in registers. One kernel serves every format.
 
 With so few bytes to read, a program for each tile of outputs would leave the chip idle. So the
 chunks of inputs are dealt in turn to segments, whose number the matrix's shape fixes. Each is
@@ -18,12 +18,12 @@ from ...quantized import Quantized, in_runs
 from ..chip import Chip
 from ..launch import await_inputs, launch
 from . import unpack
-from .dense import FEW_ROWS, Tile
+from .dense import FEW_TOKENS, Tile
 
 CHUNK = 128  # inputs in one step; four threads share them, and each has four cells of eight
 WARP_LINES = 16  # outputs that a warp sums
-WARPS_PER_PROCESSOR = 28  # at most
-_ENOUGH_WARPS, _SCHEDULERS = 12, 4  # of a processor
+WARPS_PER_SM = 28  # at most
+_ENOUGH_WARPS, _WARP_SCHEDULERS = 12, 4  # of an SM
 _MAX_SEGMENTS = 8
 _SEGMENT_CHUNKS = 4  # at least
 
@@ -33,7 +33,7 @@ def _unpack(
     first: tl.tensor,
     second: tl.tensor,
     factors: tl.tensor,
-    PROGRAM: tl.constexpr,
+    UNPACK: tl.constexpr,
     ADJACENT: tl.constexpr,
 ) -> tl.tensor:
     """[output, cell] to [output, input]. Each weight is already in the thread that needs it."""
@@ -41,7 +41,7 @@ def _unpack(
     runs: tl.constexpr = factors.shape[1]
     factors = tl.broadcast_to(factors[:, None, :, None], (outputs, 4, runs, 4 // runs))
     w0, w1, w2, w3, w4, w5, w6, w7 = tl.inline_asm_elementwise(
-        PROGRAM,
+        UNPACK,
         "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r",
         [first, second, factors.reshape(outputs, 16)],
         (tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16, tl.int16),
@@ -55,7 +55,7 @@ def _unpack(
 
 @triton.jit
 def _settled(total: tl.tensor) -> tl.tensor:
-    """Wait here for a chunk's products, all at once.
+    """Wait here for a chunk's dots, all at once.
 
     Otherwise Triton 3.6 leaves them in flight, even where a branch reads them, and ptxas answers
     by waiting after each one.
@@ -75,10 +75,10 @@ def _packed_kernel(
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    height: tl.tensor,
+    padded_outputs: tl.tensor,
     chunks: tl.tensor,
     segments: tl.tensor,
-    PROGRAM: tl.constexpr,
+    UNPACK: tl.constexpr,
     WORDS: tl.constexpr,
     RUNS: tl.constexpr,
     ADJACENT: tl.constexpr,
@@ -99,11 +99,11 @@ def _packed_kernel(
     total, part = tl.zeros((OUTPUTS, ROWS), tl.float32), tl.zeros((OUTPUTS, ROWS), tl.float32)
     chunk = segment
     for _ in range(chunks if sums is None else tl.cdiv(chunks - segment, segments)):
-        first = tl.load(cells + chunk * WORDS * height * 16)
-        second = tl.load(cells + (chunk * 2 + 1) * height * 16) if WORDS == 2 else first
-        scaling = tl.load(factors + chunk * height * RUNS)
+        first = tl.load(cells + chunk * WORDS * padded_outputs * 16)
+        second = tl.load(cells + (chunk * 2 + 1) * padded_outputs * 16) if WORDS == 2 else first
+        scaling = tl.load(factors + chunk * padded_outputs * RUNS)
         right = tl.load(values + chunk * 128, live & (chunk * 128 + k < inputs)[:, None], 0.0)
-        weights = _unpack(first, second, scaling, PROGRAM, ADJACENT).to(right.dtype, bitcast=True)
+        weights = _unpack(first, second, scaling, UNPACK, ADJACENT).to(right.dtype, bitcast=True)
         part = _settled(tl.dot(weights, right, part))
         chunk += segments
         if sums is None:
@@ -161,44 +161,46 @@ def _gather_kernel(
     tl.store(y + row * width + columns, values, columns < width)
 
 
-_FEW_ROWS_TILE = Tile(FEW_ROWS, 64, CHUNK, 4, 4)
-_SOME_ROWS_TILE = Tile(64, 64, CHUNK, 3, 4)
-_MANY_ROWS_TILE = Tile(128, 128, CHUNK, 3, 8)
+_FEW_TOKENS_TILE = Tile(FEW_TOKENS, 64, CHUNK, 4, 4)
+_SOME_TOKENS_TILE = Tile(64, 64, CHUNK, 3, 4)
+_MANY_TOKENS_TILE = Tile(128, 128, CHUNK, 3, 8)
 
 
-class PackedProduct:
+class PackedMatmul:
     def __init__(
         self, matrix: Quantized, bias: Tensor | None, dtype: torch.dtype, chip: Chip
     ) -> None:
         self.outputs, self.inputs = matrix.codes.shape
         self.bias, self._chip = bias, chip
-        self.program = unpack.program(matrix.kind, dtype)
+        self.unpack_ptx = unpack.ptx(matrix.kind, dtype)
         # How many neighbouring inputs a thread gives the tensor cores: wgmma's, or mma's.
-        self._adjacent = 2 if chip.copy_engine else 4
+        self._adjacent = 2 if chip.has_tma else 4
 
-        height = triton.cdiv(self.outputs, _MANY_ROWS_TILE.outputs) * _MANY_ROWS_TILE.outputs
-        runs = in_runs(matrix.padded(height), CHUNK)
+        padded_outputs = (
+            triton.cdiv(self.outputs, _MANY_TOKENS_TILE.outputs) * _MANY_TOKENS_TILE.outputs
+        )
+        runs = in_runs(matrix.padded(padded_outputs), CHUNK)
         chunks = runs.codes.shape[1] // CHUNK
-        by_thread = runs.codes.view(height, chunks, -1, 4, self._adjacent).transpose(2, 3)
-        cells = unpack.pack_cells(matrix.kind, by_thread.reshape(height, chunks, 16, 8))
+        by_thread = runs.codes.view(padded_outputs, chunks, -1, 4, self._adjacent).transpose(2, 3)
+        cells = unpack.pack_cells(matrix.kind, by_thread.reshape(padded_outputs, chunks, 16, 8))
         self.cells = cells.permute(1, 3, 0, 2).contiguous()  # [chunk, word, output, cell]
         factors = torch.stack([runs.scales, unpack.offsets(matrix.kind, runs.zeros, dtype)], 2)
-        factors = factors.to(dtype).view(torch.int32).view(height, chunks, -1)
+        factors = factors.to(dtype).view(torch.int32).view(padded_outputs, chunks, -1)
         self.factors = factors.transpose(0, 1).contiguous()  # [chunk, output, run]
         self._order = None if runs.order is None else runs.order.int()
 
         self.segments = _count_segments(self.outputs, chunks, chip)
-        self._arrivals = self.cells.new_zeros(WARPS_PER_PROCESSOR * chip.processors)
+        self._arrivals = self.cells.new_zeros(WARPS_PER_SM * chip.sm_count)
         self.bytes = self.cells.nbytes + self.factors.nbytes
 
     def variant(self, rows: int) -> Hashable:
         """Calls that agree in this run the same compiled kernels."""
-        shape = self.outputs, self.inputs, self.factors.shape, self.program
+        shape = self.outputs, self.inputs, self.factors.shape, self.unpack_ptx
         return shape, self.bias is None, self._order is None, self._plan(rows)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self.in_order(x)
-        (rows, inputs), (chunks, words, height, _) = x.shape, self.cells.shape
+        (rows, inputs), (chunks, words, padded_outputs, _) = x.shape, self.cells.shape
         tile, segments = self._plan(rows)
         y = x.new_empty(rows, self.outputs)
         sums = y.new_empty(segments, *y.shape, dtype=torch.float32) if segments > 1 else None
@@ -215,10 +217,10 @@ class PackedProduct:
             rows,
             self.outputs,
             inputs,
-            height,
+            padded_outputs,
             chunks,
             self.segments,
-            PROGRAM=self.program,
+            UNPACK=self.unpack_ptx,
             WORDS=words,
             RUNS=self.factors.shape[2],
             ADJACENT=self._adjacent,
@@ -236,23 +238,23 @@ class PackedProduct:
     def _plan(self, rows: int) -> tuple[Tile, int]:
         """The tile, and how many programs share each one."""
         segments = self.segments
-        if rows <= FEW_ROWS:
-            # With a fourth stage of 8-bit cells, fewer programs would fit on a processor.
-            return replace(_FEW_ROWS_TILE, stages=4 if self.cells.shape[1] == 1 else 3), segments
-        if self._tiles(rows, _SOME_ROWS_TILE) < self._chip.processors * 3 // 2:
-            return _SOME_ROWS_TILE, segments
-        fills = rows > 64 and self._tiles(rows, _MANY_ROWS_TILE) >= self._chip.processors * 3 // 4
-        return _MANY_ROWS_TILE if fills and self._chip.copy_engine else _SOME_ROWS_TILE, 1
+        if rows <= FEW_TOKENS:
+            # With a fourth stage of 8-bit cells, fewer programs would fit on an SM.
+            return replace(_FEW_TOKENS_TILE, stages=4 if self.cells.shape[1] == 1 else 3), segments
+        if self._tiles(rows, _SOME_TOKENS_TILE) < self._chip.sm_count * 3 // 2:
+            return _SOME_TOKENS_TILE, segments
+        fills = rows > 64 and self._tiles(rows, _MANY_TOKENS_TILE) >= self._chip.sm_count * 3 // 4
+        return _MANY_TOKENS_TILE if fills and self._chip.has_tma else _SOME_TOKENS_TILE, 1
 
     def _tiles(self, rows: int, tile: Tile) -> int:
         return -(-rows // tile.rows) * -(-self.outputs // tile.outputs)
 
 
 def _count_segments(outputs: int, chunks: int, chip: Chip) -> int:
-    """The lowest power of two that keeps each scheduler of a processor equally busy."""
-    segments, warps = 1, triton.cdiv(outputs, WARP_LINES * chip.processors)
-    most = min(WARPS_PER_PROCESSOR // warps, chunks // _SEGMENT_CHUNKS, _MAX_SEGMENTS)
-    while 2 * segments <= most and (warps < _ENOUGH_WARPS or warps % _SCHEDULERS):
+    """The lowest power of two that keeps each warp scheduler of an SM equally busy."""
+    segments, warps = 1, triton.cdiv(outputs, WARP_LINES * chip.sm_count)
+    most = min(WARPS_PER_SM // warps, chunks // _SEGMENT_CHUNKS, _MAX_SEGMENTS)
+    while 2 * segments <= most and (warps < _ENOUGH_WARPS or warps % _WARP_SCHEDULERS):
         segments, warps = 2 * segments, 2 * warps
     return segments
 

@@ -1,4 +1,4 @@
-// What the streamed products share. TYPE is "bf16" or "f16".
+// What the streamed matmuls share. TYPE is "bf16" or "f16".
 //
 // One thread copies pieces of W and x into a ring in shared memory, and other warps multiply them.
 // The copies of W start before the kernel that writes x has ended, which Triton cannot express.

@@ -51,7 +51,7 @@ __device__ void add_tile(float (&sums)[SUMS], Ring& ring) {
 
 // `activation` holds the result for each 16-bit value. It and `bias` may be null.
 template <int ROWS, int CHUNKS>
-__global__ void __launch_bounds__(128 + 32, 1) streamed_product(
+__global__ void __launch_bounds__(128 + 32, 1) streamed_matmul(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,
     const u16* __restrict__ bias, const float* __restrict__ activation, u16* __restrict__ y,
     const __grid_constant__ Layout layout

@@ -1,6 +1,6 @@
-"""Products of a few rows on Hopper, which start to read their weights before their inputs exist.
+"""Matmuls of a few rows on Hopper, which start to read their weights before their inputs exist.
 
-The sums are those of `one_pass_product` and `PackedProduct`. This file lays out the work for
+The sums are those of `dense_matmul` and `PackedMatmul`. This file lays out the work for
 `streamed.cu` and `streamed_packed.cu`.
 """
 
@@ -16,22 +16,23 @@ from ...base import Activation
 from ..chip import Chip
 from ..elementwise import activate
 from ..nvrtc import Kernel, load_kernels, tensor_map
-from .packed import CHUNK, WARP_LINES, WARPS_PER_PROCESSOR, PackedProduct
+from .packed import CHUNK, WARP_LINES, WARPS_PER_SM, PackedMatmul
 
+# A line is a row of the weight, so one output. A chunk is a run of inputs.
 _CHUNK, _LINE_BYTES, _MOST_LINES, _THREADS = 64, 128, 64, 160
 _STAGE_BYTES = 20 * 1024
-# Over half of a processor's, or two programs might share one while another stood idle.
+# Over half of an SM's, or two programs might share one while another stood idle.
 _RING_BYTES, _LEAST_PACKED_BYTES = 150 * 1024, 116 * 1024
 _MOST_BYTES = 226 * 1024  # two stages of 8-bit cells and 16 rows can outgrow the ring
-_HEIGHTS, _DEPTHS = (8, 16), (2, 4, 8)  # the kernel's rows, and its chunks in a stage
+_TILE_ROWS, _STAGE_CHUNKS = (8, 16), (2, 4, 8)  # the variants that are compiled
 _GROUP = 8  # lines of a packed matrix that are copied together
 # Unpacking takes about as long as reading, and cannot begin until x has followed these weights in.
 _HEAD_START_WEIGHTS = 2**16
 
 
-class StreamedProducts:
+class StreamedMatmuls:
     def __init__(self, chip: Chip, dtype: torch.dtype) -> None:
-        self._processors, self._dtype = chip.processors, dtype
+        self._sm_count, self._dtype = chip.sm_count, dtype
         self._kernels = _kernels(dtype)
         self._tables: dict[Activation, Tensor] = {}
 
@@ -40,7 +41,7 @@ class StreamedProducts:
         return weight.shape[1] % _CHUNK == 0
 
     @staticmethod
-    def takes_packed(matrix: PackedProduct) -> bool:
+    def takes_packed(matrix: PackedMatmul) -> bool:
         return matrix.inputs % _CHUNK == 0 and matrix.outputs % (2 * _GROUP) == 0
 
     def tabulate(self, activation: Activation, device: torch.device) -> None:
@@ -59,15 +60,17 @@ class StreamedProducts:
         (rows, inputs), parts = x.shape, 1 + gated
         lines, programs = self._share_out(len(weight), inputs)
         chunk_bytes = (lines + rows) * _LINE_BYTES
-        chunks = max((n for n in _DEPTHS if n * chunk_bytes <= _STAGE_BYTES), default=_DEPTHS[0])
+        chunks = max(
+            (n for n in _STAGE_CHUNKS if n * chunk_bytes <= _STAGE_BYTES), default=_STAGE_CHUNKS[0]
+        )
         stage_bytes, steps = cdiv(chunks * chunk_bytes, 1024) * 1024, cdiv(inputs, chunks * _CHUNK)
         # For the barriers, and for the tensor cores, which read past a short tile.
-        spare = max(_MOST_LINES - lines, _HEIGHTS[-1]) * _LINE_BYTES
+        spare = max(_MOST_LINES - lines, _TILE_ROWS[-1]) * _LINE_BYTES
         needed = steps * cdiv(len(weight), lines * programs)
         stages = min((_RING_BYTES - spare) // stage_bytes, max(needed, 2))
         y = x.new_empty(rows, len(weight) // parts)
         ring = stages, min(stages, steps), stage_bytes, chunks * chunk_bytes
-        self._kernels[_HEIGHTS[rows > _HEIGHTS[0]], chunks](
+        self._kernels[_TILE_ROWS[rows > _TILE_ROWS[0]], chunks](
             *(programs, _THREADS, stages * stage_bytes + spare),
             _in_chunks(x, 1, rows, chunks),
             _in_chunks(weight, parts, lines, chunks),
@@ -79,14 +82,14 @@ class StreamedProducts:
     def packed(
         self,
         x: Tensor,
-        matrix: PackedProduct,
+        matrix: PackedMatmul,
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Tensor:
         rows, parts, segments, outputs = len(x), 1 + gated, matrix.segments, matrix.outputs
         (depth, words, _, _), runs = matrix.cells.shape, matrix.factors.shape[2]
-        waves = cdiv(outputs, WARPS_PER_PROCESSOR // segments * WARP_LINES * self._processors)
-        lines = cdiv(outputs, WARP_LINES * waves * self._processors) * WARP_LINES
+        waves = cdiv(outputs, WARPS_PER_SM // segments * WARP_LINES * self._sm_count)
+        lines = cdiv(outputs, WARP_LINES * waves * self._sm_count) * WARP_LINES
         chunks, steps = segments * CHUNK // _CHUNK, cdiv(depth, segments)
         weights = segments * lines * CHUNK  # in a stage
         cell_bytes = weights * words // 2
@@ -97,7 +100,7 @@ class StreamedProducts:
         head_start = min(max(round(_HEAD_START_WEIGHTS / weights), 1), stages)
         ring = stages, head_start, stage_bytes, filled_bytes
         x, y = matrix.in_order(x), x.new_empty(rows, outputs // parts)
-        _packed_kernels(self._dtype, matrix.program, words, runs)[rows > _HEIGHTS[0]](
+        _packed_kernels(self._dtype, matrix.unpack_ptx, words, runs)[rows > _TILE_ROWS[0]](
             cdiv(outputs, lines),
             32 * (segments * lines // WARP_LINES + 1),
             max(stages * stage_bytes + spare, _LEAST_PACKED_BYTES),
@@ -111,9 +114,9 @@ class StreamedProducts:
 
     def _share_out(self, outputs: int, inputs: int) -> tuple[int, int]:
         """The lines of a tile, and the programs, which each take the same number of tiles."""
-        rounds = cdiv(outputs, _MOST_LINES * self._processors)
-        fair = cdiv(outputs, 8 * rounds * self._processors) * 8
-        # A product that fits in fewer processors leaves the rest to the next one's head start.
+        rounds = cdiv(outputs, _MOST_LINES * self._sm_count)
+        fair = cdiv(outputs, 8 * rounds * self._sm_count) * 8
+        # A matmul that fits in fewer SMs leaves the rest to the next one's head start.
         held_whole = _RING_BYTES // (2 * inputs) // 8 * 8
         lines = max(fair, min(held_whole, _MOST_LINES))
         return lines, cdiv(outputs, lines * rounds)
@@ -121,15 +124,15 @@ class StreamedProducts:
 
 @cache
 def _kernels(dtype: torch.dtype) -> dict[tuple[int, int], Kernel]:
-    variants = [(rows, chunks) for rows in _HEIGHTS for chunks in _DEPTHS]
-    names = [f"streamed_product<{rows}, {chunks}>" for rows, chunks in variants]
+    variants = [(rows, chunks) for rows in _TILE_ROWS for chunks in _STAGE_CHUNKS]
+    names = [f"streamed_matmul<{rows}, {chunks}>" for rows, chunks in variants]
     return dict(zip(variants, _load("streamed.cu", names, dtype), strict=True))
 
 
 @cache
-def _packed_kernels(dtype: torch.dtype, program: str, words: int, runs: int) -> list[Kernel]:
-    names = [f"streamed_packed_product<{rows}, {words}, {runs}>" for rows in _HEIGHTS]
-    unpack = program.replace("%", "%%").replace("$", "%").replace("\n", " ")
+def _packed_kernels(dtype: torch.dtype, ptx: str, words: int, runs: int) -> list[Kernel]:
+    names = [f"streamed_packed_matmul<{rows}, {words}, {runs}>" for rows in _TILE_ROWS]
+    unpack = ptx.replace("%", "%%").replace("$", "%").replace("\n", " ")
     return _load("streamed_packed.cu", names, dtype, UNPACK=unpack)
 
 

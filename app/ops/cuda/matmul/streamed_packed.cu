@@ -1,4 +1,4 @@
-// y = x W' for a few rows of x and a packed W, on Hopper. UNPACK is the program from unpack.py.
+// y = x W' for a few rows of x and a packed W, on Hopper. UNPACK is the PTX from unpack.py.
 //
 // A program has one tile, and a stage holds 128 inputs for each segment. A warp sums one segment of
 // 16 lines, so the segments of an output meet in shared memory.
@@ -95,7 +95,7 @@ __device__ void add_segment(float (&sums)[EIGHTS][4], Ring& ring, int segment, i
 
 // `activation` holds the result for each 16-bit value. It and `bias` may be null.
 template <int ROWS, int WORDS, int RUNS>
-__global__ void __launch_bounds__(1024, 1) streamed_packed_product(
+__global__ void __launch_bounds__(1024, 1) streamed_packed_matmul(
     const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap cells,
     const __grid_constant__ TensorMap factors, const u16* __restrict__ bias,
     const float* __restrict__ activation, u16* __restrict__ y, const __grid_constant__ Layout layout

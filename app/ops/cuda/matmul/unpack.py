@@ -18,12 +18,12 @@ _AND_OR = "0xea"  # lop3's truth table for a & b | c
 
 
 def offsets(kind: Kind, zeros: Tensor, dtype: torch.dtype) -> Tensor:
-    """What the program adds to an integer code, as it has decoded it, to subtract the zero."""
+    """What the PTX adds to an integer code, as it has decoded it, to subtract the zero."""
     return (128 if kind == "int8" else -_MAGIC[dtype]) - zeros.float()
 
 
 def pack_cells(kind: Kind, codes: Tensor) -> Tensor:
-    """[..., 8] codes to [..., 1 or 2] words, each code where the program looks for it."""
+    """[..., 8] codes to [..., 1 or 2] words, each code where the PTX looks for it."""
     if kind in TABLES:
         packed = codes[..., 0::2] | codes[..., 1::2] << 4
     elif kind == "int4":
@@ -34,7 +34,7 @@ def pack_cells(kind: Kind, codes: Tensor) -> Tensor:
 
 
 @cache
-def program(kind: Kind, dtype: torch.dtype) -> str:
+def ptx(kind: Kind, dtype: torch.dtype) -> str:
     fma = "fma.rn.f16x2" if dtype == torch.float16 else "fma.rn.bf16x2"
     lines = [
         ".reg .b32 a, b, c, d, low, high, scale, offset, one, minus, zero, pair<4>",

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time the products of the 8B shape's layers in each format. Needs a GPU."""
+"""Time the matmuls of the 8B shape's layers in each format. Needs a GPU."""
 
 import argparse
 
@@ -16,7 +16,7 @@ BYTES_IN_ROTATION = 2**28  # so that no weight is still in the cache when its tu
 GPU = torch.device("cuda")
 
 
-def random_product(ops: CudaOps, kind: str, outputs: int, inputs: int) -> object:
+def random_linear(ops: CudaOps, kind: str, outputs: int, inputs: int) -> object:
     if kind == "bf16":
         return ops.linear(torch.randn(outputs, inputs, dtype=ops.dtype, device=GPU), None)
     size = GROUP_SIZES[kind] or inputs
@@ -27,14 +27,14 @@ def random_product(ops: CudaOps, kind: str, outputs: int, inputs: int) -> object
     return ops.quantized_linear(matrix, None)
 
 
-def microseconds(kind: str, outputs: int, inputs: int, heights: list[int]) -> list[float]:
+def microseconds(kind: str, outputs: int, inputs: int, token_counts: list[int]) -> list[float]:
     ops = CudaOps(GPU, torch.bfloat16)
     copies = -(-BYTES_IN_ROTATION * 8 // (outputs * inputs * BITS.get(kind, 16)))
-    products = [random_product(ops, kind, outputs, inputs) for _ in range(copies)]
-    ops.prepare(heights)
-    batches = (torch.randn(rows, inputs, dtype=ops.dtype, device=GPU) for rows in heights)
+    linears = [random_linear(ops, kind, outputs, inputs) for _ in range(copies)]
+    ops.prepare(token_counts)
+    batches = (torch.randn(rows, inputs, dtype=ops.dtype, device=GPU) for rows in token_counts)
     return [
-        1000 / copies * do_bench_cudagraph(lambda x=x: [p(x) for p in products], rep=5)
+        1000 / copies * do_bench_cudagraph(lambda x=x: [p(x) for p in linears], rep=5)
         for x in batches
     ]
 

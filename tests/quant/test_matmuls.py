@@ -1,4 +1,4 @@
-"""The quantized products on a CPU: the reference ops, and the kernels in Triton's interpreter."""
+"""The quantized matmuls on a CPU: the reference ops, and the kernels in Triton's interpreter."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def test_the_reference_is_right_and_ignores_the_batch(kind, layout):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_unpacking_programs_decode_every_code(kind, dtype):
+def test_the_unpacking_ptx_decodes_every_code(kind, dtype):
     pytest.importorskip("triton")
     from tailrace.ops.cuda.matmul import unpack
     from tests.quant import ptx
@@ -52,7 +52,7 @@ def test_the_unpacking_programs_decode_every_code(kind, dtype):
     words = unpack.pack_cells(kind, matrix.codes)
     factors = torch.cat([matrix.scales, unpack.offsets(kind, matrix.zeros, dtype)], 1).to(dtype)
     operands = words[:, 0], words[:, -1], factors.view(torch.int32)[:, 0]
-    halves = ptx.run(unpack.program(kind, dtype), 8, [operand.numpy() for operand in operands])
+    halves = ptx.run(unpack.ptx(kind, dtype), 8, [operand.numpy() for operand in operands])
     got = torch.stack([torch.tensor(half.astype("u2")).view(dtype) for half in halves], 1)
     values = code_values(kind, CPU).to(dtype)[matrix.codes.int()] - matrix.zeros
     assert torch.equal(got, values * factors[:, :1])
