@@ -50,7 +50,7 @@ def generate(
     if prompt is not None and not source and not target:
         _stream(model, engine, fields, prompt, chat)
     elif source and prompt is None and not chat:
-        from .request_file import RequestFile
+        from .batch.run import RequestFile
 
         with RequestFile(source, target, fields) as requests:
             _run(model, engine, requests.answer)

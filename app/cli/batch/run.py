@@ -8,14 +8,14 @@ from typing import Self
 
 import msgspec
 
-from ..api.http.body import Json, parse, validate
-from ..api.http.errors import error_body
-from ..api.openai import offline
-from ..api.openai.chat import ChatRequest
-from ..api.openai.completions import CompletionRequest
-from ..errors import TailraceError
-from ..generation.service import Service
-from ..progress import ProgressDisplay
+from ...api.http.body import Json, parse, validate
+from ...api.http.errors import error_body
+from ...api.openai import offline
+from ...api.openai.chat import ChatRequest
+from ...api.openai.completions import CompletionRequest
+from ...errors import TailraceError
+from ...generation.service import Service
+from ...progress import ProgressDisplay
 
 
 class RequestFile:
