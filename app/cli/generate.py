@@ -1,23 +1,24 @@
-"""`tailrace generate`."""
+"""`tailrace generate` and `tailrace run-batch`."""
 
-import asyncio
-import contextlib
 import dataclasses
 import sys
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..config import EngineSettings
-from ..errors import EngineError, TailraceError
+from ..errors import TailraceError
 from .flags import with_settings
 
 if TYPE_CHECKING:
     from ..generation.service import Service
 
 _DEFAULT_TOKENS = 256  # the API's 16 would be too few to read
+
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what the output holds, instead of resuming.")
+]
 
 
 @with_settings
@@ -31,6 +32,7 @@ def generate(
     target: Annotated[
         Path | None, typer.Option("--output", help="Where the answers go. Default: stdout.")
     ] = None,
+    overwrite: Overwrite = False,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens to write.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Share of probability to keep.")] = None,
@@ -47,15 +49,36 @@ def generate(
         "seed": seed,
         "stop": stop,
     }
-    if prompt is not None and not source and not target:
+    if prompt is not None and not source and not target and not overwrite:
         _stream(model, engine, fields, prompt, chat)
     elif source and prompt is None and not chat:
-        from .batch.run import RequestFile
+        from .batch.run import answer_file
 
-        with RequestFile(source, target, fields) as requests:
-            _run(model, engine, requests.answer)
+        answer_file(model, engine, source, target, fields, overwrite=overwrite)
     else:
         raise TailraceError("Give either PROMPT, or --input FILE.jsonl and perhaps --output.")
+
+
+@with_settings
+def run_batch(
+    source: Annotated[
+        str, typer.Option("--input-file", "-i", help="OpenAI's batch lines; - is stdin.")
+    ],
+    target: Annotated[
+        str, typer.Option("--output-file", "-o", help="Where the answers go; - is stdout.")
+    ],
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")],
+    overwrite: Overwrite = False,
+    *,
+    engine: EngineSettings,
+) -> None:
+    """Answer a file in OpenAI's batch format."""
+    from .batch.run import answer_file
+
+    if any(name.startswith(("http://", "https://")) for name in (source, target)):
+        raise TailraceError("run-batch takes files, not URLs; give - and pipe through curl.")
+    paths = Path(source), Path(target)
+    answer_file(model, engine, *paths, {}, overwrite=overwrite, only_openai=True)
 
 
 def _stream(
@@ -65,6 +88,7 @@ def _stream(
     from ..api.openai.chat import ChatRequest
     from ..api.openai.completions import CompletionRequest
     from ..api.openai.offline import stream_text
+    from .foreground import run_with_model
 
     body = (
         validate(fields | {"messages": [{"role": "user", "content": prompt}]}, ChatRequest)
@@ -80,25 +104,4 @@ def _stream(
             sys.stdout.buffer.flush()
         print()
 
-    _run(model, engine, write)
-
-
-def _run(
-    model: str, settings: EngineSettings, work: Callable[["Service"], Awaitable[None]]
-) -> None:
-    import uvloop
-
-    from ..generation.launch import Launch
-
-    async def run() -> None:
-        with Launch(model, settings) as launch:
-            service = await launch.ready()
-            engine = asyncio.create_task(service.engine.run())
-            try:
-                await work(service)
-            finally:
-                engine.cancel()
-                with contextlib.suppress(asyncio.CancelledError, EngineError):  # `work` was told
-                    await engine
-
-    uvloop.run(run())
+    run_with_model(model, engine, write)

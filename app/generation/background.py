@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import AsyncIterable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import uvloop
@@ -17,12 +19,17 @@ from .service import Service
 T = TypeVar("T")
 
 _CLOSED = "This LLM has been closed."
+_FORKED = (
+    "An LLM cannot be used in a forked child, which lacks its engine's thread; "
+    "make the LLM in the process that uses it, or share it between threads."
+)
 
 
 class Background:
     """The thread has its own event loop, so the caller may be inside another, as in a notebook."""
 
     def __init__(self, model: str, settings: EngineSettings) -> None:
+        self._pid = os.getpid()
         self._closed, self._lock = False, threading.Lock()
         self._closing, ready = Future[None](), Future[Service]()
         with contextlib.ExitStack() as stack:
@@ -41,6 +48,26 @@ class Background:
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         return self.wait(self.submit(work))
 
+    def iterate(self, pieces: AsyncIterable[str]) -> Iterator[str]:
+        """Leaving early cancels the work."""
+        queue = SimpleQueue[str | None]()
+
+        async def forward() -> None:
+            async for piece in pieces:
+                queue.put(piece)
+
+        forwarding = self.submit(forward())
+        forwarding.add_done_callback(lambda _: queue.put(None))
+        try:
+            for piece in iter(queue.get, None):
+                yield piece
+                if self._is_forked:
+                    raise EngineError(_FORKED)
+            self.wait(forwarding)
+        finally:
+            if not self._is_forked:
+                forwarding.cancel()
+
     def wait(self, future: Future[T]) -> T:
         """If the wait is interrupted, the work is cancelled."""
         try:
@@ -53,6 +80,9 @@ class Background:
             future.cancel()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if self._is_forked:  # before the lock, which another thread may have held at the fork
+            work.close()
+            raise EngineError(_FORKED)
         with self._lock:
             if self._closed:
                 work.close()
@@ -60,12 +90,18 @@ class Background:
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
+        if self._is_forked:  # the workers are the parent's
+            return
         with self._lock:
             if not self._closed:
                 self._closed = True
                 self._closing.set_result(None)
         if threading.current_thread() is not self._thread:  # the garbage collector may be there
             self._thread.join()
+
+    @property
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._pid
 
     def _run(self, launch: Launch, cleanup: contextlib.ExitStack, ready: Future[Service]) -> None:
         async def serve() -> None:
