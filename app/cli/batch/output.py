@@ -155,9 +155,9 @@ class FileOutput:
                 raise self._refusal("holds something else")
             elif not line.isspace() and not _is_first_part(line):
                 looks_ours = False
-            if failed:
+            if failed or not self._unwritten or number < self._unwritten[0]:
                 continue
-            is_next = span.offset == in_place and self._unwritten and number == self._unwritten[0]
+            is_next = span.offset == in_place and number == self._unwritten[0]
             if is_next and line.endswith(b"\n"):
                 in_place += span.size
                 self._unwritten.popleft()
