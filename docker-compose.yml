@@ -9,6 +9,9 @@ services:
     environment:
       TAILRACE_MODEL: ${TAILRACE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       TAILRACE_API_KEY:
+      VLLM_API_KEY:
+      # The container listens on every interface, where Host is checked only if this is set.
+      TAILRACE_ALLOWED_HOSTS: tailrace,${TAILRACE_ALLOWED_HOSTS:-}
       HF_TOKEN:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
     env_file:

@@ -12,6 +12,7 @@ import msgspec
 from .errors import StartupError
 
 _LARGEST = 2**31 - 1
+_KEY = re.compile(r"[!-~]+")
 
 # The last four are TGI's spellings.
 Quantization = Literal[
@@ -19,9 +20,11 @@ Quantization = Literal[
 ]
 
 
-def flag(default: Any, help: str, *aliases: str, minimum: float | None = None) -> Any:
+def flag(
+    default: Any, help: str, *aliases: str, minimum: float | None = None, secret: bool = False
+) -> Any:
     metadata = {"help": help, "aliases": aliases, "minimum": minimum}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
 def flag_name(field: str) -> str:
@@ -136,7 +139,12 @@ class EngineSettings(Settings):
 class ServerSettings(Settings):
     host: str = flag("127.0.0.1", "Address to listen on.")
     port: int = flag(8000, "Port to listen on.", minimum=0)
-    api_key: str | None = flag(None, "The bearer key that clients must send.")
+    api_key: list[str] | None = flag(
+        None, "A key that clients may send. Two keys never share a cached prefix.", secret=True
+    )
+    allowed_hosts: list[str] | None = flag(
+        None, "A name by which clients reach the server, beside localhost and IP addresses, or *."
+    )
     cors_origin: list[str] | None = flag(
         None, "An origin whose pages may call the API, or *. May be repeated.", "--allowed-origins"
     )
@@ -147,8 +155,14 @@ class ServerSettings(Settings):
         super().__post_init__()
         if not self.host:  # an unset shell variable would open the server on every interface
             raise StartupError("--host is empty; give an address, or 0.0.0.0 for all of them.")
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if not all(map(_KEY.fullmatch, self.api_key or ())):
             raise StartupError("--api-key must be printable ASCII with no spaces, and not empty.")
+        for host in self.hosts:
+            if not re.fullmatch(r"\*|(\*\.)?[\w.-]+", host):
+                raise StartupError(
+                    "--allowed-hosts takes names such as example.com or *.example.com, "
+                    f"with no scheme or port, not {host}."
+                )
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
                 raise StartupError(
@@ -157,7 +171,31 @@ class ServerSettings(Settings):
 
     @property
     def origins(self) -> list[str]:
-        """A value may hold several, between commas or, as for vLLM, in a JSON list."""
-        listed = " ".join(self.cors_origin or ()).lower()
-        words = re.split(r"""[\s,"']+""", listed)
-        return [word.rstrip("/") for word in words if word.strip("[]")]
+        return _split_list(self.cors_origin)
+
+    @property
+    def hosts(self) -> list[str]:
+        return _split_list(self.allowed_hosts)
+
+
+def _split_list(values: list[str] | None) -> list[str]:
+    """A value may hold several, between commas or, as for vLLM, in a JSON list."""
+    words = re.split(r"""[\s,"']+""", " ".join(values or ()).lower())
+    return [word.rstrip("/") for word in words if word.strip("[]")]
+
+
+def keys_from_environment() -> list[str] | None:
+    """One key, or a JSON list of them. Splitting at spaces would make a passphrase weak."""
+    for name in ("TAILRACE_API_KEY", "VLLM_API_KEY"):
+        if value := os.environ.get(name):
+            try:
+                keys = msgspec.json.decode(value, type=list[str]) if value[0] == "[" else [value]
+            except msgspec.DecodeError:
+                keys = []
+            if not keys or not all(map(_KEY.fullmatch, keys)):
+                raise StartupError(
+                    f"{name} must be a key in printable ASCII with no spaces, "
+                    "or a JSON list of such keys."
+                )
+            return keys
+    return None

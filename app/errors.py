@@ -4,6 +4,8 @@
 class TailraceError(Exception):
     """Base of every error that Tailrace raises on purpose."""
 
+    status = 503  # over HTTP
+
 
 class StartupError(TailraceError):
     """The model or the settings cannot be served."""
@@ -24,8 +26,16 @@ class AuthenticationError(RequestError):
     status = 401
 
 
+class ForbiddenError(RequestError):
+    status = 403
+
+
 class UnknownModelError(RequestError):
     status = 404
+
+
+class UploadTimeoutError(RequestError):
+    status = 408
 
 
 class BodyTooLargeError(RequestError):
@@ -35,9 +45,20 @@ class BodyTooLargeError(RequestError):
 class OverloadedError(TailraceError):
     """The waiting queue is full."""
 
+    status = 429
+
 
 class EngineError(TailraceError):
     """The engine could not finish a valid request."""
+
+
+class InternalError(EngineError):
+    """A fault of our own. Its cause goes to the log, since it may quote a request."""
+
+    status = 500
+
+    def __init__(self, message: str = "Internal error; see the server's log.") -> None:
+        super().__init__(message)
 
 
 def excerpt(value: object, length: int = 80) -> str:

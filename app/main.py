@@ -10,7 +10,7 @@ import typer
 
 from . import logs
 from .cli.bench import bench
-from .cli.generate import generate
+from .cli.generate import generate, run_batch
 from .cli.quantize import quantize
 from .cli.serve import serve
 from .errors import TailraceError
@@ -21,7 +21,7 @@ cli = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, quantize, bench):
+for command in (serve, generate, run_batch, quantize, bench):
     cli.command()(command)
 
 

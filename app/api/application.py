@@ -4,6 +4,7 @@ import gc
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -11,20 +12,38 @@ from ..config import ServerSettings
 from ..generation.service import Service
 from ..generation.wakeups import Turns
 from . import metrics, playground, status, tokens
-from .http.access import RequireKey
+from .http.access import Access, RequireAccess
 from .http.body import hoist_definitions
+from .http.dialect import Dialect, set_dialect
 from .http.errors import install_error_handlers
 from .http.lifetime import CancelOnDisconnect
 from .http.request_log import PROBES, LogRequests
 from .http.shortcut import Shortcut
 from .openai import routes as openai
+from .openai.dialect import OPENAI
 from .tgi import routes as tgi
+from .tgi.dialect import TGI
 
 if TYPE_CHECKING:
     from .http.spans import Tracer
 
+APIS = ((openai.router, OPENAI), (tgi.router, TGI))
 
-def create_app(service: Service, settings: ServerSettings, tracer: "Tracer | None") -> ASGIApp:
+_DIALECTS = {
+    route.path: dialect
+    for router, dialect in APIS
+    for route in router.routes
+    if isinstance(route, APIRoute)
+}
+
+
+def dialect_for(path: str) -> Dialect:
+    return _DIALECTS.get(path, OPENAI)
+
+
+def create_app(
+    service: Service, settings: ServerSettings, tracer: "Tracer | None", loopback: bool
+) -> ASGIApp:
     # FastAPI's documentation pages load scripts from elsewhere, so only the document is served.
     # Its own telemetry would read the environment on every request, to find that it is not set up.
     app = FastAPI(
@@ -34,13 +53,14 @@ def create_app(service: Service, settings: ServerSettings, tracer: "Tracer | Non
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = service
-    for module in (openai, tgi, tokens, status, metrics, playground):
+    for router, _ in APIS:
+        app.include_router(router)
+    for module in (tokens, status, metrics, playground):
         app.include_router(module.router)
     install_error_handlers(app)
     app.add_middleware(Shortcut, router=openai.router)
     app.add_middleware(CancelOnDisconnect)
-    if settings.api_key:
-        app.add_middleware(RequireKey, key=settings.api_key)
+    app.add_middleware(RequireAccess, access=Access(settings, loopback))
     hoist_definitions(app.openapi())
     # Outside FastAPI's own stack, so that even its answer to a fault carries the headers.
     traced = tracer.instrument(app, service.name) if tracer else app
@@ -51,6 +71,7 @@ def _in_turns(app: ASGIApp, arrivals: Turns) -> ASGIApp:
     """The engine steps on through a burst of requests, and starts on its first ones at once."""
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        set_dialect(scope, dialect_for(scope["path"]))
         if scope["path"] not in PROBES:
             await arrivals.wait()
         await app(scope, receive, send)

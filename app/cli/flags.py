@@ -37,6 +37,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     names = [flag_name(field.name), *field.metadata["aliases"]]
     variables = ["TAILRACE_" + name[2:].upper().replace("-", "_") for name in names]
+    if not field.repr:  # a secret, which the command reads itself: typer would split it at spaces
+        variables = []
     if field.type is bool:
         names[0] += "/--no-" + names[0][2:]
     option = typer.Option(*names, envvar=variables, help=field.metadata["help"], show_envvar=False)

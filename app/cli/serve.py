@@ -1,5 +1,6 @@
 """`tailrace serve`."""
 
+import dataclasses
 import signal
 import socket
 import sys
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .. import logs
-from ..config import EngineSettings, ServerSettings
+from ..config import EngineSettings, ServerSettings, keys_from_environment
 from ..errors import StartupError
 from .flags import with_settings
 
@@ -29,6 +30,7 @@ def serve(
     import uvloop
 
     logs.configure(server.log_format)
+    server = dataclasses.replace(server, api_key=server.api_key or keys_from_environment())
     if not (chosen := model_id or model):
         raise StartupError("Name a model: tailrace serve HuggingFaceTB/SmolLM2-135M-Instruct")
     # Until the server has its own handlers. asyncio's would wait for a download to finish.

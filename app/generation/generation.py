@@ -41,7 +41,7 @@ class Generation:
         self._engine, self._wakeups = engine, wakeups
         self._changed: dict[Choice, None] = {}
         self._finished = 0
-        self._error: TailraceError | None = None
+        self.error: TailraceError | None = None
         self._wake = asyncio.Event()
         self._streaming = False
         # On the monotonic clock, and 0 until they happen.
@@ -52,7 +52,7 @@ class Generation:
         self.backlog += self._entries_per_token * (choice.produced - choice.reported)
         choice.reported = choice.produced
         if choice.error or self.backlog > MAX_BACKLOG:
-            self._error = choice.error or _too_much_output()
+            self.error = choice.error or _too_much_output()
             self.cancel()
         else:
             self._changed[choice] = None
@@ -62,10 +62,10 @@ class Generation:
                 self._finished += 1
                 if self._finished == len(self.choices):
                     self.finished_at = time.monotonic()
-        if self._error or self.finished_at or (self._streaming and is_first):
-            self._wakeups.edges.add(self._wake)
+        if self.error or self.finished_at or (self._streaming and is_first):
+            self._wakeups.first_or_last.add(self._wake)
         elif self._streaming:
-            self._wakeups.middles.add(self._wake)
+            self._wakeups.mid_stream.add(self._wake)
 
     def cancel(self) -> None:
         for choice in self.choices:
@@ -89,8 +89,8 @@ class Generation:
                 yield changed
                 if self._changed:
                     await asyncio.sleep(0)
-            elif self._error:
-                raise self._error
+            elif self.error:
+                raise self.error
             elif self.finished_at:
                 return
             else:
@@ -100,8 +100,8 @@ class Generation:
     async def results(self) -> list[Choice]:
         """Wait for the end. With `best_of`, keep the choices of highest logprob per token."""
         await self._wake.wait()
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         candidates, n = self.options.candidates, self.options.n
         if candidates == n:
             return self.choices
@@ -134,7 +134,7 @@ class Generation:
     @property
     def outcome(self) -> Literal["finished", "failed", "cancelled"]:
         """For a generation that nobody waits for any longer."""
-        return "failed" if self._error else "finished" if self.finished_at else "cancelled"
+        return "failed" if self.error else "finished" if self.finished_at else "cancelled"
 
 
 def _too_much_output() -> RequestError:

@@ -10,7 +10,7 @@ from itertools import islice
 
 _SATURATED = 0.8  # share of the time that the event loop works
 _WINDOW = 0.02  # seconds over which that is measured
-_REST = 0.004
+_PAUSE_SECONDS = 0.004
 
 
 class Turns:
@@ -35,33 +35,33 @@ class Turns:
             del self._due[event]
             event.set()
         if self._due:
-            self._go_on()
+            self._schedule_next()
 
-    def _go_on(self) -> None:
+    def _schedule_next(self) -> None:
         asyncio.get_running_loop().call_soon(self._wake_some)
 
 
-class _SpareTurns(Turns):
-    """Rests between its turns while the event loop is saturated."""
+class _LowPriorityTurns(Turns):
+    """Pauses between its turns while the event loop is saturated."""
 
-    _saturated, _measured_at, _worked = False, 0.0, 0.0
+    _saturated, _measured_at, _cpu_seconds = False, 0.0, 0.0
 
-    def _go_on(self) -> None:
+    def _schedule_next(self) -> None:
         now = time.monotonic()
         if (elapsed := now - self._measured_at) > _WINDOW:
-            worked = time.thread_time()
-            self._saturated = worked - self._worked > _SATURATED * elapsed
-            self._measured_at, self._worked = now, worked
+            cpu_seconds = time.thread_time()
+            self._saturated = cpu_seconds - self._cpu_seconds > _SATURATED * elapsed
+            self._measured_at, self._cpu_seconds = now, cpu_seconds
         if self._saturated:
-            asyncio.get_running_loop().call_later(_REST, self._wake_some)
+            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._wake_some)
         else:
-            super()._go_on()
+            super()._schedule_next()
 
 
 class Wakeups:
     def __init__(self) -> None:
         self.arrivals = Turns(1)
-        # First tokens and ends. A client often has its next request waiting for an end.
-        self.edges = Turns(4)
-        # The tokens between them. A reader that has to wait gets more of them in one write.
-        self.middles = _SpareTurns(8)
+        # A client often has its next request waiting for an end.
+        self.first_or_last = Turns(4)
+        # A reader that has to wait gets more of them in one write.
+        self.mid_stream = _LowPriorityTurns(8)

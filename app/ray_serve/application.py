@@ -1,13 +1,19 @@
 """Turns the `args` of a Serve config into deployments: a gateway, replicas, and their metrics."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
 
-from ..config import EngineSettings, ServerSettings, Settings, flag, flag_name
+from ..config import (
+    EngineSettings,
+    ServerSettings,
+    Settings,
+    flag,
+    flag_name,
+    keys_from_environment,
+)
 from ..errors import StartupError
 from .gateway import Gateway
 from .metrics import Metrics
@@ -28,7 +34,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     """`args` holds `model`, `routing_prefix`, and flags of `tailrace serve`, spelled as for LLM."""
     if "--api-key" in map(flag_name, args):
         raise StartupError("Ray logs an application's args; give the key as TAILRACE_API_KEY.")
-    options = args | {"api_key": os.environ.get("TAILRACE_API_KEY")}
+    options = args | {"api_key": keys_from_environment()}
     model = options.pop("model", None)
     if not model or not isinstance(model, str):
         raise StartupError("Name a model: put `model: MODEL` in the application's args.")
@@ -56,7 +62,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         .bind()
     )
     served = replicas.bind(model, engine, server, metrics)
-    return gateway.bind(served, metrics, routing.routing_prefix, server.origins)
+    return gateway.bind(served, metrics, routing.routing_prefix, server)
 
 
 def _resources(engine: EngineSettings) -> dict[str, int]:

@@ -10,10 +10,13 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
-from ..api.application import allow_origins
-from ..api.http.body import MAX_BODY_BYTES, without_stalling
-from ..api.http.errors import error_response, last_events
+from ..api.application import allow_origins, dialect_for
+from ..api.http.access import Access, is_loopback
+from ..api.http.dialect import dialect_of, set_dialect
+from ..api.http.errors import error_response
 from ..api.http.request_log import ID_HEADER
+from ..api.http.upload import receive_body
+from ..config import ServerSettings
 from ..errors import EngineError, OverloadedError, TailraceError
 from .affinity import affinity_key
 from .replica import Piece
@@ -30,10 +33,11 @@ class Gateway:
         replicas: DeploymentHandle[Any],
         metrics: DeploymentHandle[Any],
         routing_prefix: int,
-        origins: list[str],
+        settings: ServerSettings,
     ) -> None:
         self._replicas, self._metrics = replicas, metrics
-        self._routing_prefix, self._origins = routing_prefix, origins
+        self._routing_prefix, self._origins = routing_prefix, settings.origins
+        self._access = {loopback: Access(settings, loopback) for loopback in (False, True)}
 
     async def __call__(self, request: Request) -> Response:
         scope = {name: request.scope.get(name) for name in _FORWARDED}
@@ -41,25 +45,38 @@ class Gateway:
         scope |= {"path": path, "query_string": b""}
         if (request.method, path) == ("GET", "/metrics"):
             return Response(await self._metrics.page.remote(), media_type=_PROMETHEUS_TEXT)
-        body = await _read_body(request)
-        key = request.headers.get("x-session-id") or await self._key_of(body)
-        call = self._replicas.options(stream=True, session_id=key).answer.remote(scope, body)
-        return _Relay(call, scope, self._origins)
+        asked = dict(scope)
+        set_dialect(asked, dialect_for(path))
+        try:
+            body, session = await self._admit(request, asked)
+        except TailraceError as error:
+            return _Refusal(error, asked, self._origins)
+        call = self._replicas.options(stream=True, session_id=session).answer.remote(scope, body)
+        return _Relay(call, asked, self._origins)
 
-    async def _key_of(self, body: bytes) -> str:
-        if not self._routing_prefix or len(body) > MAX_BODY_BYTES:
-            return ""
-        return await without_stalling(body, lambda: affinity_key(body, self._routing_prefix))
+    async def _admit(self, request: Request, asked: Scope) -> tuple[bytes, str]:
+        """The body and its routing key. A stranger gets no place in the queue."""
+        # Ray does not tell what its proxy listens on, only the address that this request reached.
+        address, _ = request.scope["server"]
+        key_index = self._access[is_loopback(address)].check(asked)
+
+        def route(body: bytes) -> tuple[bytes, str]:
+            session = request.headers.get("x-session-id", "")
+            if self._routing_prefix and not session:
+                session = affinity_key(body, self._routing_prefix, dialect_of(asked), key_index)
+            return body, session
+
+        return await receive_body(request, route)
 
 
-async def _read_body(request: Request) -> bytes:
-    """No more than it takes for the replica to see that it is too large."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            break
-    return bytes(body)
+class _Refusal(Response):
+    """The gateway's own answer. A browser's preflight has no key, and is answered here too."""
+
+    def __init__(self, error: TailraceError, asked: Scope, origins: list[str]) -> None:
+        self._answer, self._asked = allow_origins(error_response(asked, error), origins), asked
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._answer(self._asked, receive, send)
 
 
 class _Relay(Response):
@@ -83,10 +100,11 @@ class _Relay(Response):
             self._call.cancel()
             raise
         if self._started:
-            await send({"type": "http.response.body", "body": last_events(self._asked, error)})
+            dialect = dialect_of(self._asked)
+            ending = dialect.error_event(error) + dialect.stream_end
+            await send({"type": "http.response.body", "body": ending})
         else:
-            refusal = allow_origins(error_response(self._asked, error), self._origins)
-            await refusal(self._asked, receive, send)
+            await _Refusal(error, self._asked, self._origins)(scope, receive, send)
 
     async def _forward(self, pieces: AsyncIterator[Piece], send: Send) -> None:
         async for start, data in pieces:

@@ -41,7 +41,7 @@ class Replica:
             launch = stack.enter_context(Launch(model, engine))
             tracer = stack.enter_context(open_tracing())
             service = await launch.ready()
-            self._app = create_app(service, server, tracer)
+            self._app = create_app(service, server, tracer, loopback=False)  # the gateway knows
             self._engine = asyncio.create_task(service.engine.run())
             stack.callback(self._engine.cancel)
             stack.callback(asyncio.create_task(self._report(metrics)).cancel)

@@ -68,7 +68,7 @@ def test_a_disconnect_frees_the_request(smollm, stream):
     )
     finished = smollm.metric("request_success_total")
     with socket.create_connection(("127.0.0.1", smollm.http.base_url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         wait_until(lambda: smollm.metric("num_requests_running") == 3)
         assert smollm.metric("kv_cache_usage_perc") > 0

@@ -2,13 +2,13 @@ import pytest
 
 from tests.support.server import Server
 
-KEY = "open-sesame"
+KEY, OTHER_KEY = "open-sesame", "second-secret"
 FRIEND = "https://friend.example"
 
 
 @pytest.fixture(scope="session")
 def guarded(tiny_folder):
-    """A tiny server with a key, a template from the command line, and room for one sequence."""
+    """A tiny server with two keys, a template from the command line, and room for one sequence."""
     flags = {
         "--api-key": KEY,
         "--allowed-origins": f'["{FRIEND}", "http://[::1]:3000"]',
@@ -17,5 +17,6 @@ def guarded(tiny_folder):
         "--max-num-seqs": 1,
         "--max-waiting-requests": 0,
     }
-    with Server(tiny_folder, *(word for flag in flags.items() for word in flag)) as server:
+    words = [word for flag in flags.items() for word in flag]
+    with Server(tiny_folder, *words, "--api-key", OTHER_KEY) as server:
         yield server

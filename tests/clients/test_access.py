@@ -1,11 +1,12 @@
-"""--api-key and --cors-origin."""
+"""Keys, origins and hosts."""
 
 import openai
 import pytest
 
-from tailrace.config import ServerSettings
-from tailrace.errors import StartupError
-from tests.clients.conftest import FRIEND, KEY
+from tailrace.api.http.access import Access
+from tailrace.config import ServerSettings, keys_from_environment
+from tailrace.errors import ForbiddenError, StartupError
+from tests.clients.conftest import FRIEND, KEY, OTHER_KEY
 
 BEARER = {"Authorization": f"Bearer {KEY}"}
 
@@ -74,6 +75,101 @@ def test_spellings_of_origins():
     both = ["http://a", "http://[::1]"]
     for given in (both, ["http://a/,http://[::1]"], ['["http://a",', '"http://[::1]"]']):
         assert ServerSettings(cors_origin=given).origins == both
-    for wrong in ({"cors_origin": ["example.com"]}, {"api_key": ""}):
+    for wrong in (
+        {"cors_origin": ["example.com"]},
+        {"api_key": [""]},
+        {"allowed_hosts": ["http://a"]},
+    ):
         with pytest.raises(StartupError):
             ServerSettings(**wrong)
+
+
+def test_keys_share_no_cached_prefix(guarded):
+    def cached(key, salt=""):
+        body = {"prompt": "A private opening. " * 4, "max_tokens": 1, "cache_salt": salt}
+        headers = {"Authorization": f"Bearer {key}"}
+        usage = guarded.http.post("/v1/completions", json=body, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(KEY), cached(KEY)] == [0, 64]
+    assert [cached(OTHER_KEY), cached(OTHER_KEY, "0:"), cached(OTHER_KEY)] == [0, 0, 64]
+    assert OTHER_KEY not in guarded.log
+
+
+def test_keys_in_variables(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a,b")
+    assert keys_from_environment() == ["a,b"]
+    monkeypatch.setenv("TAILRACE_API_KEY", '["one", "two"]')
+    assert keys_from_environment() == ["one", "two"]
+    assert "one" not in repr(ServerSettings(api_key=["one"])).replace("None", "")
+    for wrong in ("secret words", " ", "[]", '["secret"', '["secret", ""]'):
+        monkeypatch.setenv("TAILRACE_API_KEY", wrong)
+        with pytest.raises(StartupError, match="TAILRACE_API_KEY") as raised:
+            keys_from_environment()
+        assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("header", "flag"),
+    [
+        ({"Origin": "https://a.example"}, "--cors-origin"),
+        ({"Host": "a.example"}, "--allowed-hosts"),
+    ],
+)
+def test_another_sites_page_starts_nothing(tiny_server, header, flag):
+    http, headers = tiny_server.http, header | {"Content-Type": "text/plain"}
+    for path in ("/v1/completions", "/generate"):
+        response = http.post(path, content='{"prompt": "x", "inputs": "x"}', headers=headers)
+        assert response.status_code == 403
+        assert flag in response.text
+    assert http.get("/v1/models", headers=headers).status_code == 403
+    for path in ("/health", "/live", "/metrics"):
+        assert http.get(path, headers=headers).status_code == 200
+    assert http.get("/v1/models", headers={"Origin": tiny_server.url}).status_code == 200
+
+
+def passes(headers, loopback=True, **settings):
+    raw = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
+    try:
+        Access(ServerSettings(**settings), loopback).check(
+            {"method": "GET", "path": "/", "headers": raw}
+        )
+    except ForbiddenError:
+        return False
+    return True
+
+
+def test_hosts():
+    for host in ("LOCALHOST:80", "a.localhost", "10.0.0.1:8", "[::1]:8", "host.docker.internal"):
+        assert passes({"host": host})
+        assert passes({"host": host}, loopback=False, allowed_hosts=["b.example"])
+    for host in ("a.example", "localhost.a.example", "127.0.0.1.a.example:80", "b.example.a"):
+        assert not passes({"host": host})
+        assert not passes({"host": host}, loopback=False, allowed_hosts=["b.example"])
+        assert not passes({"host": host}, api_key=["k"], allowed_hosts=["*.b.example"])
+        assert passes({"host": host}, loopback=False)
+        assert passes({"host": host}, api_key=["k"])
+        assert passes({"host": host}, allowed_hosts=["*"])
+    for host in ("b.example:8000", "b.example.", "x.c.example"):
+        assert passes({"host": host}, allowed_hosts=["B.example,*.c.example"])
+
+
+@pytest.mark.parametrize(
+    ("origin", "headers", "own"),
+    [
+        ("http://localhost:8000", {"host": "localhost:8000"}, True),
+        ("http://localhost:3000", {"host": "localhost:8000"}, False),
+        ("http://localhost", {"host": "localhost:8000"}, False),
+        ("http://localhost:3000", {"host": "localhost", "sec_fetch_site": "same-site"}, False),
+        ("null", {"host": "localhost:8000"}, False),
+        ("https://ours.example", {"host": "ours.example:443"}, True),
+        ("https://ours.example:8443", {"host": "ours.example"}, True),
+        ("https://ours.example", {"host": "127.0.0.1:8000", "sec_fetch_site": "same-origin"}, True),
+        ("http://ours.example", {"host": "127.0.0.1:8", "x_forwarded_host": "ours.example"}, True),
+        ("http://a.example", {"host": "127.0.0.1:8", "x_forwarded_host": "a.example"}, False),
+        ("http://a.example", {"host": "127.0.0.1:8", "x_forwarded_host": "ours.example"}, False),
+    ],
+)
+def test_a_pages_own_origin_with_and_without_a_proxy(origin, headers, own):
+    assert passes(headers | {"origin": origin}, allowed_hosts=["ours.example"]) == own
+    assert passes(headers | {"origin": origin}, allowed_hosts=["ours.example"], cors_origin=["*"])

@@ -182,7 +182,7 @@ def test_the_extras_are_imported_only_on_demand():
     script = """
 import os, sys
 import tailrace.api.http.server, tailrace.generation.launch, tailrace.main
-from tailrace.api.tracing import open_tracing
+from tailrace.api.http.tracing import open_tracing
 with open_tracing():
     assert not {"opentelemetry.sdk", "opentelemetry.instrumentation", "ray"} & {*sys.modules}
 sys.modules["opentelemetry.sdk"] = sys.modules["ray"] = None  # as if they were not installed

@@ -1,6 +1,5 @@
-"""Reads a JSON body within the limits, and validates it with errors that name the field."""
+"""Parses a JSON body, and validates it with errors that name the field."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -16,13 +15,12 @@ from pydantic import (
     model_validator,
 )
 
-from ...errors import BodyTooLargeError, RequestError
+from ...errors import RequestError
 from .json_limits import check_structure
+from .upload import receive_body
 
 Json = dict[str, Any]
 
-MAX_BODY_BYTES = 16 * 2**20
-_INLINE_BYTES = 2**16
 # What an unsupported field may hold, since it asks for what happens anyway: this, or else false.
 _HARMLESS = {
     "function_call": "none",
@@ -94,26 +92,13 @@ async def read_body(request: Request, schema: type[S]) -> S:
 
 
 async def read_with(request: Request, check: Callable[[Json], T]) -> T:
-    too_large = BodyTooLargeError(f"The request body is over {MAX_BODY_BYTES // 2**20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return await without_stalling(body, lambda: check(parse(body)))
+    return await receive_body(request, lambda body: check(parse(body)))
 
 
-async def without_stalling(body: bytes | bytearray, parsing: Callable[[], T]) -> T:
-    """On a thread, if the body is large enough to hold up the event loop."""
-    return parsing() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(parsing)
-
-
-def parse(body: bytes | bytearray) -> Json:
+def parse(body: bytes) -> Json:
     check_structure(body)
     try:
-        data = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
+        data = pydantic_core.from_json(body.decode("utf-8-sig"), cache_strings=False)
     except ValueError as error:
         raise RequestError(f"The request is not valid JSON: {error}.") from None
     if not isinstance(data, dict):

@@ -13,7 +13,7 @@ MAX_KEYS = 2**18
 MAX_CONTAINERS = 2**17
 
 
-def check_structure(body: bytes | bytearray) -> None:
+def check_structure(body: bytes) -> None:
     if len(body) <= MAX_CONTAINERS and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
     text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

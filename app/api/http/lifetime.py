@@ -1,6 +1,7 @@
 """Ties a request's work to its connection."""
 
 import asyncio
+import dataclasses
 from contextlib import ExitStack
 
 from fastapi import Request
@@ -22,9 +23,13 @@ def service_of(request: Request) -> Service:
 
 def start_generation(request: Request, prompts: list[Prompt], options: Options) -> Generation:
     """Start a generation that is cancelled when the request ends, however it ends."""
+    record = record_of(request.scope)
+    if record.key_index is not None:  # a cache hit would tell one key what another has asked
+        salt = f"{record.key_index}:{options.cache_salt}"
+        options = dataclasses.replace(options, cache_salt=salt)
     generation = service_of(request).generate(prompts, options)
     request.scope[_CLEANUP].callback(generation.cancel)
-    record_of(request.scope).generation = generation
+    record.generation = generation
     return generation
 
 

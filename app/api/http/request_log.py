@@ -28,6 +28,7 @@ class Record:
 
     id: str
     status: int = _CLIENT_LEFT
+    key_index: int | None = None  # which of the API keys it brought
     generation: Generation | None = None
     trace_id: str | None = None
 

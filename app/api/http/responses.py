@@ -2,18 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from fastapi import Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
-from ...errors import EngineError, TailraceError
+from ...errors import InternalError, TailraceError
 from ...generation.generation import Generation
+from .dialect import dialect_of
 
 log = logging.getLogger(__name__)
 
-DONE = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"
 _KEEP_ALIVE_SECONDS = 0.5
 
@@ -31,7 +31,7 @@ def event(content: object) -> bytes:
 class EventStream(Response):
     """One write for each item of `events`, but one for all that follow the generation's end.
 
-    A failure becomes an event, and `closing` comes last.
+    The route's dialect makes a failure into an event, and ends the stream.
     """
 
     media_type = "text/event-stream"
@@ -40,17 +40,16 @@ class EventStream(Response):
         self,
         generation: Generation,
         events: AsyncIterator[bytes],
-        describe: Callable[[TailraceError], object],
-        closing: bytes = DONE,
+        describe: object = None,
+        closing: bytes = b"",
     ) -> None:
-        self._generation = generation
-        self._events, self._describe, self._closing = events, describe, closing
+        self._generation, self._events = generation, events
         self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        last, keep_alive = b"", _KeepAlive(send)
+        last, keep_alive, dialect = b"", _KeepAlive(send), dialect_of(scope)
         try:
             async for data in self._events:
                 if self._generation.is_read:
@@ -59,13 +58,13 @@ class EventStream(Response):
                     keep_alive.is_silent = False
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except TailraceError as error:
-            last += event(self._describe(error))
+            last += dialect.error_event(error)
         except Exception:
             log.exception("A stream failed")
-            last += event(self._describe(EngineError("Internal error; see the server's log.")))
+            last += dialect.error_event(InternalError())
         finally:
             keep_alive.stop()
-        await send({"type": "http.response.body", "body": last + self._closing})
+        await send({"type": "http.response.body", "body": last + dialect.stream_end})
 
 
 class _KeepAlive:

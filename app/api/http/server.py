@@ -14,6 +14,7 @@ import uvicorn
 from ...config import ServerSettings
 from ...generation.service import Service
 from ..application import calm_garbage_collector, create_app
+from .access import is_loopback
 
 if TYPE_CHECKING:
     from .spans import Tracer
@@ -34,7 +35,7 @@ async def serve(
 ) -> None:
     """SIGTERM drains, and Ctrl-C does not. Raises EngineError if the workers cannot come back."""
     config = uvicorn.Config(
-        create_app(service, settings, tracer),
+        create_app(service, settings, tracer, is_loopback(listener.getsockname()[0])),
         http="httptools",
         ws="none",
         lifespan="off",

@@ -15,6 +15,7 @@ from opentelemetry.trace import Span, StatusCode, format_trace_id, set_span_in_c
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...generation.generation import Generation
+from .dialect import dialect_of
 from .request_log import PROBES, record_of
 
 _SERVER_SPAN = "tailrace.span"
@@ -49,7 +50,7 @@ class Tracer:
                 await app(scope, receive, send)
             finally:
                 if _SERVER_SPAN in scope and (generation := record_of(scope).generation):
-                    operation = "chat" if "/chat/" in scope["path"] else "text_completion"
+                    operation = dialect_of(scope).operation(scope["path"])
                     self._write(scope[_SERVER_SPAN], generation, operation, model)
 
         return traced
@@ -66,7 +67,8 @@ class Tracer:
             attributes=_attributes(generation, operation, model),
             start_time=marks[0],
         )
-        if generation.outcome == "failed":
+        if error := generation.error:
+            whole.set_attribute("error.type", getattr(error, "code", None) or type(error).__name__)
             whole.set_status(StatusCode.ERROR)  # with no message, which may quote the request
         # A request that was cut short lacks the later phases.
         for phase, (start, end) in zip(_PHASES, pairwise(marks), strict=False):

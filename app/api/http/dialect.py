@@ -1,0 +1,53 @@
+"""What differs between the APIs outside their routes. `application.APIS` pairs the two."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.types import Scope
+
+from ...errors import TailraceError
+from .body import Json
+
+_DIALECT = "tailrace.dialect"
+
+
+class Dialect(ABC):
+    key_header = "Authorization: Bearer KEY"  # as a refusal names it
+    stream_end = b""  # follows a stream's last event, even if that is an error
+
+    def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """The key that a request brings. Header names are in lower case."""
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        return key.strip() if scheme.lower() == b"bearer" else b""
+
+    def status(self, error: TailraceError) -> int:
+        return error.status
+
+    @abstractmethod
+    def error_body(self, error: TailraceError) -> Json: ...
+
+    @abstractmethod
+    def error_event(self, error: TailraceError) -> bytes:
+        """For a failure after a stream has begun."""
+
+    @abstractmethod
+    def prompt_start(self, body: Json) -> Any:
+        """Text or token ids that requests with a common prefix share, for Ray's router.
+
+        The body has not been validated, and may hold anything.
+        """
+
+    def operation(self, path: str) -> str:
+        """What OpenTelemetry calls a generation on this route."""
+        return "text_completion"
+
+
+def dialect_of(scope: Scope) -> Dialect:
+    dialect: Dialect = scope[_DIALECT]
+    return dialect
+
+
+def set_dialect(scope: Scope, dialect: Dialect) -> None:
+    """The path decides. A route that two APIs share calls this again, once it has the body."""
+    scope[_DIALECT] = dialect
