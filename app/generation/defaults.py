@@ -1,9 +1,12 @@
 """The checkpoint's defaults for what a request leaves open."""
 
+import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from ..errors import StartupError
 from ..loading.files import read_json
@@ -11,6 +14,9 @@ from ..protocol import Sampling
 from ..text.tokenizer import Tokenizer
 from .options import Options
 
+log = logging.getLogger(__name__)
+
+_BAN = -1e9  # finite, so that a grammar that leaves nothing else still has a token
 _GREEDY_BELOW = 1e-5
 _WIDEST_FACTOR = 1e6  # beyond this, a temperature or a penalty would overflow float32
 
@@ -23,6 +29,25 @@ _TUNABLE = {
     "typical_p": (1.0, 0, 1),
     "repetition_penalty": (1.0, 1 / _WIDEST_FACTOR, math.inf),
 }
+# transformers' other ways to decode, each with the value that turns it off. As in vLLM, they are
+# advice to `generate` and not part of the model.
+_NOT_APPLIED = {
+    "begin_suppress_tokens": [],
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "top_h": None,
+    "watermarking_config": None,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +56,9 @@ class Defaults:
     max_tokens: int | None
     eos_ids: frozenset[int]
     bos_id: int | None
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    logit_bias: dict[int, float] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path, tokenizer: Tokenizer) -> "Defaults":
@@ -48,8 +76,14 @@ class Defaults:
         sampling = {key: number(key, *bounds) for key, bounds in _TUNABLE.items()}
         if generation.get("do_sample") is False:
             sampling["temperature"] = 0.0
-        eos_ids = _ids("eos_token_id", generation, config) or [tokenizer.role_id("eos_token")]
-        bos_ids = [tokenizer.role_id("bos_token"), *_ids("bos_token_id", generation, config)]
+        files = generation, config, config.get("text_config") or {}
+        eos_ids = [tokenizer.role_id("eos_token"), *_ids("eos_token_id", *files)]
+        bos_ids = [tokenizer.role_id("bos_token"), *_ids("bos_token_id", *files)]
+        stop = _typed(generation, "stop_strings", str | list[str])
+        logit_bias, unapplied = _token_biases(generation, eos_ids)
+        unapplied += [k for k, off in _NOT_APPLIED.items() if generation.get(k) not in (None, off)]
+        if unapplied:
+            log.warning("Not applied from generation_config.json: %s.", ", ".join(unapplied))
         return cls(
             sampling,
             int(number("max_new_tokens", 0, 0, 2**31)) or None,
@@ -57,7 +91,19 @@ class Defaults:
             next(
                 (token for token in bos_ids if token is not None and token < tokenizer.size), None
             ),
+            int(number("min_new_tokens", 0, 0, 2**31)),
+            tuple(filter(None, [stop] if isinstance(stop, str) else stop)),
+            logit_bias,
         )
+
+    def fill(self, options: Options) -> Options:
+        """The checkpoint's stop strings and least length, for a request that has none."""
+        min_tokens = options.min_tokens or self.min_tokens
+        if not options.min_tokens and options.max_tokens is not None:
+            min_tokens = min(min_tokens, options.max_tokens)
+        # A stop string would cut a structured output short.
+        stop = options.stop or (() if options.grammar else self.stop)
+        return replace(options, stop=stop, min_tokens=min_tokens)
 
     def resolve(self, options: Options, vocab_size: int) -> Sampling:
         """The workers' settings for a request, all but the noise key."""
@@ -69,6 +115,7 @@ class Defaults:
         # Under a grammar, the masks put off the end: only they know whether the text can go on.
         free = options.grammar is None
         eos_ids = frozenset() if options.ignore_eos and free else self.eos_ids
+        logit_bias = {token: bias for token, bias in self.logit_bias.items() if token < vocab_size}
         ranked = options.candidates > options.n
         return Sampling(
             temperature=0.0 if greedy else float(min(values["temperature"], _WIDEST_FACTOR)),
@@ -81,11 +128,41 @@ class Defaults:
             repetition_penalty=float(
                 min(max(values["repetition_penalty"], 1 / _WIDEST_FACTOR), _WIDEST_FACTOR)
             ),
-            logit_bias=dict(options.logit_bias),
+            logit_bias=logit_bias | dict(options.logit_bias),
             min_tokens=options.min_tokens if free else 0,
-            stop_ids=eos_ids | frozenset(options.stop_token_ids),
+            stop_ids=frozenset(token for token in eos_ids if token < vocab_size)
+            | frozenset(options.stop_token_ids),
             logprobs=0 if ranked and options.logprobs is None else options.logprobs,
         )
+
+
+def _typed(generation: dict[str, Any], key: str, kind: Any) -> Any:
+    try:
+        return msgspec.convert(generation.get(key) or [], kind)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"generation_config.json has an invalid {key}: {error}.") from None
+
+
+def _token_biases(
+    generation: dict[str, Any], eos_ids: list[int | None]
+) -> tuple[dict[int, float], list[str]]:
+    """The biases for single tokens, and the keys that also name sequences of several."""
+    token = Annotated[int, msgspec.Meta(ge=0)]
+    bad_words = _typed(generation, "bad_words_ids", list[list[token]])
+    rules = {
+        "sequence_bias": _typed(generation, "sequence_bias", list[tuple[list[token], float]]),
+        "bad_words_ids": [(ids, _BAN) for ids in bad_words if ids not in ([e] for e in eos_ids)],
+        "suppress_tokens": [
+            ([i], _BAN) for i in _typed(generation, "suppress_tokens", list[token])
+        ],
+    }
+    biases = {
+        ids[0]: min(max(bias, _BAN), -_BAN)
+        for pairs in rules.values()
+        for ids, bias in pairs
+        if len(ids) == 1
+    }
+    return biases, [key for key, pairs in rules.items() if any(len(ids) > 1 for ids, _ in pairs)]
 
 
 def _ids(key: str, *files: dict[str, Any]) -> list[int | None]:

@@ -18,6 +18,7 @@ from ..errors import StartupError
 from ..loading.hub import fetch_model
 from ..progress import ProgressDisplay
 from ..protocol import NGRAM
+from ..text import sandbox
 from ..text.tokenizer import Tokenizer
 from .defaults import Defaults
 from .grammar import GrammarCompiler
@@ -34,6 +35,7 @@ class Launch:
 
     def __init__(self, model: str, settings: EngineSettings) -> None:
         self._model, self._settings = model, settings
+        self._tokenizer_size = 0  # what the workers have been told
 
     def __enter__(self) -> Self:
         self._began = time.monotonic()
@@ -43,9 +45,11 @@ class Launch:
         self._workers = Supervisor(self._settings, _choose_executor(self._settings))
         try:
             self._folder = fetch_model(self._model, self._settings)
-            self._tokenizer = Tokenizer.load(self._folder, self._settings.trust_remote_code)
+            self._tokenizer = Tokenizer.load(
+                self._folder, self._settings.trust_remote_code, on_wait=self._load_workers
+            )
+            self._load_workers(self._tokenizer.size)
             self._defaults = Defaults.read(self._folder, self._tokenizer)
-            self._workers.load(self._folder, self._tokenizer.size)
             if draft:
                 self._check_tokenizer(draft)
             self._template = ChatTemplate.load(
@@ -61,6 +65,17 @@ class Launch:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._workers.close()
+        sandbox.close()
+
+    def _load_workers(self, tokenizer_size: int) -> None:
+        """They start on the likely size, and start again in the rare case that it was wrong."""
+        if tokenizer_size == self._tokenizer_size:
+            return
+        if self._tokenizer_size:
+            self._workers.close()
+            self._workers = Supervisor(self._settings, _choose_executor(self._settings))
+        self._tokenizer_size = tokenizer_size
+        self._workers.load(self._folder, tokenizer_size)
 
     def _fetch_draft(self) -> Path | None:
         name = self._settings.speculate

@@ -5,6 +5,7 @@ of input can overflow their stacks, fill the memory, or occupy them for hours.
 """
 
 import contextlib
+import os
 import pickle
 import resource
 import signal
@@ -52,6 +53,14 @@ def call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     return result
 
 
+def close() -> None:
+    """End the idle processes. A later call starts another."""
+    with contextlib.suppress(Empty):
+        while process := _idle.get_nowait():
+            process.kill()
+            process.communicate()
+
+
 def _take_process() -> subprocess.Popen[bytes]:
     with contextlib.suppress(Empty):
         while (process := _idle.get_nowait()).poll() is not None:
@@ -59,6 +68,7 @@ def _take_process() -> subprocess.Popen[bytes]:
         return process
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -1,95 +1,97 @@
-"""The checkpoint's tokenizer, read without transformers, which takes seconds to import."""
+"""The checkpoint's tokenizer: the same ids as transformers gives, without importing it."""
 
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
+import msgspec
 import tokenizers
 
 from ..errors import StartupError
 from ..loading.files import read_json
+from . import tokenizer_cache
 from .pieces import Pieces
 
-_SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "mask_token")
+log = logging.getLogger(__name__)
+
 _INFILL_MARKERS = (  # before the prefix, before the suffix, before the middle
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
 )
-_CONVERT = (
-    "import sys; from transformers import AutoTokenizer; "
-    "AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=sys.argv[3] == 'True')"
-    ".save_pretrained(sys.argv[2])"
-)
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: dict[str, str],
+        size: int | None = None,
+        truncation_side: Literal["left", "right"] = "right",
+        folder: Path | None = None,
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
-        if str(config.get("tokenizer_class")).startswith("T5Tokenizer") and backend.pre_tokenizer:
-            # As SentencePiece and transformers do. Some files make a token of a trailing space.
-            steps = [tokenizers.pre_tokenizers.WhitespaceSplit(), backend.pre_tokenizer]
-            backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
-        self.backend, self.config = backend, config
-        named = {role: config[role] for role in _SPECIAL_ROLES if config.get(role)}
-        self.special_tokens: dict[str, str] = {
-            role: token["content"] if isinstance(token, dict) else token
-            for role, token in named.items()
-        }
+        self.backend, self.truncation_side = backend, truncation_side
+        self.special_tokens = special_tokens  # by role, as templates get them
+        self.config = read_json(folder / "tokenizer_config.json", optional=True) if folder else {}
+        vocabulary = backend.get_vocab()
+        self.size: int = size or max(vocabulary.values()) + 1
         added = backend.get_added_tokens_decoder()
         self.special_ids = self.ids_of(self.special_tokens.values()) | {
             token_id for token_id, token in added.items() if token.special
         }
-        vocabulary = backend.get_vocab()
-        self.size: int = max(vocabulary.values()) + 1
         self.longest_token: int = max(map(len, vocabulary))
         self.pieces = Pieces(backend)
+        self._folder = folder
 
     @classmethod
-    def load(cls, folder: Path, trust_remote_code: bool = False) -> "Tokenizer":
-        if (folder / "tokenizer.json").exists():
-            return cls._read(folder)
-        with tempfile.TemporaryDirectory() as converted:
-            command = [
-                sys.executable,
-                "-P",
-                "-c",
-                _CONVERT,
-                str(folder),
-                converted,
-                str(trust_remote_code),
-            ]
-            done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-            if Path(converted, "tokenizer.json").exists():
-                tokenizer = cls._read(Path(converted))
-                # With no files at all, transformers makes up a tokenizer of special tokens.
-                if tokenizer.size > len(tokenizer.special_ids) + 1:
-                    return tokenizer
-        cause = done.stderr.strip().splitlines()[-1] if done.returncode else "none was found"
-        raise StartupError(
-            f"{folder} has no tokenizer.json and no other usable tokenizer ({cause}); "
-            "copy the model's tokenizer files into it."
-        )
+    def load(
+        cls,
+        folder: Path,
+        trust_remote_code: bool = False,
+        on_wait: Callable[[int], None] | None = None,
+    ) -> "Tokenizer":
+        """`on_wait` may get the likely `size` first, if the tokenizer has yet to be built."""
+        built = tokenizer_cache.build(folder, trust_remote_code, on_wait)
+        if built.warning:
+            log.warning("%s", built.warning)
+        backend = tokenizers.Tokenizer.from_str(built.backend)
+        backend.encode_special_tokens = built.split_special_tokens
+        tokenizer = cls(backend, built.special_tokens, built.size, built.truncation_side, folder)
+        # With no files at all, transformers makes up a tokenizer of special tokens.
+        if tokenizer.size <= len(tokenizer.special_ids) + 1:
+            raise tokenizer_cache.unusable(folder, "it has no vocabulary")
+        return tokenizer
 
-    @classmethod
-    def _read(cls, folder: Path) -> "Tokenizer":
-        path = folder / "tokenizer.json"
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. As in transformers, Jinja files come before the configuration."""
+        if not (folder := self._folder):
+            return {}
+        files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+        if (default := folder / "chat_template.jinja").exists():
+            files = {"default": default} | files
         try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing more specific
-            raise StartupError(f"Cannot read {path}: {error}.") from None
-        config = read_json(folder / "special_tokens_map.json", optional=True)
-        return cls(backend, config | read_json(folder / "tokenizer_config.json", optional=True))
+            if files:
+                return {name: path.read_text("utf-8-sig") for name, path in files.items()}
+            found = self.config.get("chat_template")
+            if found is None:  # where a processor keeps it
+                found = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+            if isinstance(found, list):
+                found = {entry["name"]: entry["template"] for entry in found}
+            named = {"default": found} if isinstance(found, str) else found or {}
+            return msgspec.convert(named, dict[str, str])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StartupError(f"Cannot read the chat template in {folder}: {error}.") from None
 
     def role_id(self, role: str) -> int | None:
         """The id of the token in a role such as `eos_token`."""
         token = self.special_tokens.get(role)
-        return None if token is None else self.backend.token_to_id(token)
+        token_id = None if token is None else self.backend.token_to_id(token)
+        return token_id if token_id is not None and token_id < self.size else None
 
     def ids_of(self, tokens: Iterable[str]) -> frozenset[int]:
         """The ids of those that are in the vocabulary."""

@@ -8,7 +8,7 @@ import transformers
 from tests.support.server import GPT2
 
 
-def _sentencepiece(folder):
+def sentencepiece_tokenizer(folder):
     """Llama 2's kind of tokenizer, trained on a file of the standard library."""
     model = io.BytesIO()
     corpus = Path(io.__file__).with_name("argparse.py").read_text()
@@ -31,7 +31,7 @@ def tokenizer_folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer") / request.param
     folder.mkdir()
     if request.param == "byte-fallback":
-        reference = _sentencepiece(folder)
+        reference = sentencepiece_tokenizer(folder)
     else:
         name = GPT2 if request.param == "byte-level" else "google-t5/t5-small"
         reference = transformers.AutoTokenizer.from_pretrained(name)

@@ -1,0 +1,61 @@
+"""What a checkpoint's settings do to a request that leaves them open."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from tailrace.errors import StartupError
+from tailrace.generation.defaults import Defaults
+from tailrace.generation.options import Options
+from tailrace.text.tokenizer import Tokenizer
+from tests.support import tiny
+from tests.support.server import Server
+
+
+@pytest.fixture
+def read(tmp_path):
+    tiny.save_tokenizer(tmp_path)
+
+    def read(config=None, **generation):
+        (tmp_path / "config.json").write_text(json.dumps(config or {}))
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+        return Defaults.read(tmp_path, Tokenizer.load(tmp_path))
+
+    return read
+
+
+def test_every_eos_counts(read):
+    config = {"eos_token_id": 0, "text_config": {"eos_token_id": [1]}}
+    assert read(config, eos_token_id=2).eos_ids == {0, 1, 2, tiny.EOS}
+
+
+def test_a_request_outranks_the_checkpoint(read):
+    defaults = read(stop_strings="END", min_new_tokens=4, sequence_bias=[[[5], 2.0], [[6], 1.0]])
+    filled = defaults.fill(Options())
+    assert (filled.stop, filled.min_tokens) == (("END",), 4)
+    filled = defaults.fill(Options(stop=["x"], max_tokens=2))
+    assert (filled.stop, filled.min_tokens) == (["x"], 2)
+    assert defaults.resolve(Options(logit_bias={6: -1}), tiny.VOCAB).logit_bias == {5: 2, 6: -1}
+
+
+def test_what_is_not_applied_is_named(read, caplog):
+    read(num_beams=4, no_repeat_ngram_size=0, bad_words_ids=[[1, 2]])
+    assert caplog.messages == ["Not applied from generation_config.json: bad_words_ids, num_beams."]
+    with pytest.raises(StartupError, match="invalid suppress_tokens"):
+        read(suppress_tokens=[-1])
+
+
+def test_a_new_eos_ends_the_text_and_suppressed_tokens_never_come(tiny_folder, tmp_path):
+    """The new token also makes the vocabulary larger than the workers were first told."""
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": "<end>"}))
+    banned = {"suppress_tokens": list(range(98)), "bad_words_ids": [[i] for i in range(99, 257)]}
+    (folder / "generation_config.json").write_text(json.dumps(banned))
+    with Server(folder, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}) as server:
+        body = {"prompt": "x", "return_token_ids": True, "max_tokens": 20}
+        choice = server.choice(**body, logit_bias={tiny.VOCAB: 100})
+        assert (choice["token_ids"], choice["finish_reason"]) == ([tiny.VOCAB], "stop")
+        assert set(server.choice(**body, ignore_eos=True)["text"]) == {"b"}
