@@ -21,6 +21,8 @@ RUN useradd --uid 10001 --create-home tailrace && install --directory --owner ta
 USER 10001
 ENV XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
 VOLUME /cache
+# GKE mounts the GPU's driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 ENV TAILRACE_HOST=0.0.0.0 TAILRACE_PORT=8000
 EXPOSE 8000

@@ -61,6 +61,11 @@ class InternalError(EngineError):
         super().__init__(message)
 
 
+def drop_frames(error: Exception) -> None:
+    """Once it is handled. Its frames hold the request, in cycles that are seldom collected."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 def excerpt(value: object, length: int = 80) -> str:
     """Quote a client's value for a message: escaped, and short however long it was."""
     shown = repr(value)

@@ -12,7 +12,7 @@ spec:
     matchLabels: {app: tailrace}
   template:
     metadata:
-      labels: {app: tailrace}
+      labels: {app: tailrace}  # the TailraceDown alert finds the pods by this
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
@@ -31,6 +31,7 @@ spec:
             - {name: TAILRACE_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
             - {name: TAILRACE_DEVICE, value: cuda}
             - {name: TAILRACE_LOG_FORMAT, value: json}
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}  # where GKE mounts the driver
           envFrom:
             - secretRef: {name: tailrace}  # and HF_TOKEN, for a gated model
           ports:

@@ -56,12 +56,27 @@ class Choice:
         self._is_plain = not (self._stops or guide) and seq.sampling.logprobs is None
         self._decoded = 0  # characters so far, held back or not
         self._unsent = Delta("", [], [], [], True, None)
+        self._aside: Delta | None = None
 
     def take(self) -> Delta:
+        if delta := self._aside:
+            self._aside = None
+            return delta
         self._catch_up(len(self.seq.tokens))
         delta, self._unsent = self._unsent, Delta("", [], [], [], False, None)
         delta.finish_reason = self.finish_reason
         return delta
+
+    def set_aside(self) -> None:
+        """Fix what the next `take` returns, so that a thread may call it while tokens arrive."""
+        self._aside = self.take()
+
+    @property
+    def unread_logprobs(self) -> int:
+        """Of tokens and their alternatives."""
+        of_prompt = self.seq.prompt_logprobs if self._unsent.first else None
+        count = len(self._unsent.logprobs) + len(of_prompt or ())
+        return count * (1 + (self._options.logprobs or 0))
 
     @property
     def produced(self) -> int:
@@ -91,6 +106,10 @@ class Choice:
     def detach(self) -> None:
         """Once the engine has let go: end the cycle with the request, to spare the collector."""
         self._notify = _ignore
+
+    def release_tokens(self) -> None:
+        """Once it has finished: its own copy of the prompt need not wait for the other choices."""
+        self.seq.tokens = self.prompt.token_ids
 
     def allowed_tokens(self) -> bytes:
         assert self._guide

@@ -15,6 +15,8 @@ from .prompts import Prompt
 from .wakeups import Wakeups
 
 MAX_BACKLOG = 2**22  # tokens and alternatives that a request may hold for its reader
+_SCORED_TOKEN = 4  # a token with its logprob takes the memory of this many alternatives
+_LONG_PROMPT = 4096
 _CHOICES_PER_UPDATE = 16
 
 
@@ -32,7 +34,8 @@ class Generation:
         self, engine: Engine, wakeups: Wakeups, options: Options, prompts: list[Prompt]
     ) -> None:
         self.options = options
-        self._entries_per_token = 1 + (options.logprobs or 0)
+        top = options.logprobs
+        self._entries_per_token = 1 if top is None else _SCORED_TOKEN + top
         scored = sum(len(prompt.token_ids) for prompt in prompts) * options.prompt_logprobs
         self.backlog = scored * options.candidates * self._entries_per_token
         if self.backlog > MAX_BACKLOG:
@@ -62,6 +65,8 @@ class Generation:
                 self._finished += 1
                 if self._finished == len(self.choices):
                     self.finished_at = time.monotonic()
+                elif choice.seq.prompt_len > _LONG_PROMPT:
+                    asyncio.get_running_loop().call_soon(choice.release_tokens)
         if self.error or self.finished_at or (self._streaming and is_first):
             self._wakeups.first_or_last.add(self._wake)
         elif self._streaming:
@@ -72,7 +77,7 @@ class Generation:
             self._engine.cancel(choice.seq)
             choice.detach()
 
-    async def updates(self) -> AsyncIterator[list[Choice]]:
+    async def updates(self, singly: bool = False) -> AsyncIterator[list[Choice]]:
         """Yield the choices that have news; `take` it from each before the next await.
 
         A reader that lags gets several tokens at once, and never holds up the engine.
@@ -80,7 +85,7 @@ class Generation:
         self._streaming = True
         while True:
             if self._changed:
-                changed = list(islice(self._changed, _CHOICES_PER_UPDATE))
+                changed = list(islice(self._changed, 1 if singly else _CHOICES_PER_UPDATE))
                 for choice in changed:
                     del self._changed[choice]
                 self.backlog = (
@@ -139,6 +144,7 @@ class Generation:
 
 def _too_much_output() -> RequestError:
     return RequestError(
-        f"A request may hold {MAX_BACKLOG:,} tokens and alternatives that have not been read; "
-        "ask for fewer choices or logprobs, or stream and keep reading."
+        f"A request may hold {MAX_BACKLOG:,} tokens and alternatives that have not been read, "
+        f"where a token with logprobs counts as {_SCORED_TOKEN}; ask for fewer choices or "
+        "logprobs, or stream and keep reading."
     )

@@ -2,7 +2,8 @@ groups:
   - name: tailrace
     rules:
       - alert: TailraceDown
-        expr: up{job="tailrace"} == 0
+        # Under Kubernetes the job's name is the cluster's own, and the pod's label becomes `app`.
+        expr: up{job="tailrace"} == 0 or up{app="tailrace"} == 0
         for: 5m
         labels: {severity: page}
         annotations:

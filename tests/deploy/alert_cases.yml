@@ -5,6 +5,8 @@ tests:
     input_series:
       - {series: 'up{job="tailrace", instance="well"}', values: 1x20}
       - {series: 'up{job="tailrace", instance="ill"}', values: 1x5 0x15}
+      - {series: 'up{job="kubernetes-pods", app="tailrace", instance="pod"}', values: 1x5 0x15}
+      - {series: 'up{job="kubernetes-pods", app="other", instance="other"}', values: 0x20}
       - {series: 'tailrace:worker_restarts_total{instance="well"}', values: 0x10 3x10}
       - {series: 'tailrace:worker_restarts_total{instance="ill"}', values: 0+1x20}
       - {series: 'tailrace:num_requests_running{instance="well"}', values: 4x20}
@@ -33,6 +35,7 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="TailraceDown", instance="ill"}', value: 1}
+          - {labels: '{alertname="TailraceDown", instance="pod"}', value: 1}
           - {labels: '{alertname="TailraceWorkersKeepFailing", instance="ill"}', value: 1}
           - {labels: '{alertname="TailraceStalled", instance="ill"}', value: 1}
           - {labels: '{alertname="TailraceOverloaded", model_name="ill"}', value: 1}

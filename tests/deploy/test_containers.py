@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tailrace.config import ServerSettings
+
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
@@ -30,6 +32,8 @@ def test_compose_accepts_the_files(program, gpu):
             assert volume["type"] == "volume" or any(Path(volume["source"]).iterdir())
     tailrace = services["tailrace"]
     assert ("deploy" in tailrace) == gpu
+    hosts = tailrace["environment"]["TAILRACE_ALLOWED_HOSTS"]
+    assert ServerSettings(allowed_hosts=[hosts]).hosts == ["tailrace"]
     assert tailrace["build"].get("args") == ({"TORCH_INDEX": ""} if gpu else None)
 
 
@@ -46,11 +50,29 @@ def test_the_images_health_check(tiny_server):
         assert check(silent.getsockname()[1]) == 1
 
 
+def name_of(requirement):
+    return re.match(r"[\w-]+", requirement)[0]
+
+
 def test_the_image_has_the_tested_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     tested = {re.sub(r"\[.*]", "", line) for line in project["optional-dependencies"]["dev"]}
-    _, *pins = (ROOT / "deploy/constraints.txt").read_text().splitlines()
-    assert set(pins) <= tested
+    lines = (ROOT / "deploy/constraints.txt").read_text().splitlines()
+    extras = [project["optional-dependencies"][name] for name in ("quant", "ray", "tracing")]
+    shipped = {name_of(line) for lines in (project["dependencies"], *extras) for line in lines}
+    wanted = {line for line in tested if "==" in line and name_of(line) in shipped}
+    assert {"torch", "transformers"} <= set(map(name_of, wanted))
+    assert wanted <= {line for line in lines if not line.startswith("#")} <= tested
+    assert re.search(r"PIP_CONSTRAINT=(\S+)\nCOPY deploy/constraints.txt \1\n", DOCKERFILE)
+
+
+def test_the_manifest_suits_gke_and_the_alerts():
+    deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    pod = deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    assert {"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"} in container["env"]
+    ((label, value),) = pod["metadata"]["labels"].items()
+    assert f'up{{{label}="{value}"}}' in (ROOT / "deploy/prometheus/alerts.yml").read_text()
 
 
 def test_the_kubernetes_probes_have_routes(tiny_server):

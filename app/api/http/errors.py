@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from ...errors import InternalError, RequestError, TailraceError, excerpt
+from ...errors import InternalError, RequestError, TailraceError, drop_frames, excerpt
 from ..openai.dialect import OPENAI
 from ..tgi.dialect import TGI
 from .dialect import dialect_of, set_dialect
@@ -24,6 +24,7 @@ def use_tgi_errors(scope: Scope) -> None:
 def error_response(
     scope: Scope, error: TailraceError, headers: Mapping[str, str] | None = None
 ) -> Response:
+    drop_frames(error)
     dialect, headers = dialect_of(scope), headers or _HEADERS.get(error.status)
     return json_response(dialect.error_body(error), dialect.status(error), headers)
 

@@ -8,7 +8,7 @@ from fastapi import Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
-from ...errors import InternalError, TailraceError
+from ...errors import InternalError, TailraceError, drop_frames
 from ...generation.generation import Generation
 from .dialect import dialect_of
 
@@ -58,6 +58,7 @@ class EventStream(Response):
                     keep_alive.is_silent = False
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except TailraceError as error:
+            drop_frames(error)
             last += dialect.error_event(error)
         except Exception:
             log.exception("A stream failed")

@@ -15,6 +15,7 @@ from ...config import ServerSettings
 from ...generation.service import Service
 from ..application import calm_garbage_collector, create_app
 from .access import is_loopback
+from .connection import Connection
 
 if TYPE_CHECKING:
     from .spans import Tracer
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 2  # for the last events to reach their readers
+_UNREAD_SECONDS = 600  # then the kernel drops a client that takes none of its reply
 
 
 class _Server(uvicorn.Server):
@@ -36,7 +38,7 @@ async def serve(
     """SIGTERM drains, and Ctrl-C does not. Raises EngineError if the workers cannot come back."""
     config = uvicorn.Config(
         create_app(service, settings, tracer, is_loopback(listener.getsockname()[0])),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -69,6 +71,7 @@ async def serve(
     loop.add_signal_handler(signal.SIGINT, engine.cancel)
     _allow_many_connections()
     calm_garbage_collector()
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
     listener.listen(config.backlog)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("Serving %s at http://%s:%d", service.name, host, listener.getsockname()[1])
@@ -80,7 +83,6 @@ async def serve(
 
 def _allow_many_connections() -> None:
     """A shell's usual limit of 1,024 descriptors is below the default queue."""
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2**16 if most == resource.RLIM_INFINITY else most
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

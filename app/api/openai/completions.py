@@ -1,5 +1,6 @@
 """The request and the choices of /v1/completions."""
 
+import asyncio
 from typing import Annotated
 
 from pydantic import Field
@@ -16,6 +17,8 @@ from ...text.tokenizer import Tokenizer
 from ..http.body import Json, expecting
 from .envelope import Envelope
 from .schemas import GenerationRequest, TokenIds
+
+_MAX_PROMPT_TOKENS = 2**22
 
 
 class CompletionRequest(GenerationRequest):
@@ -44,15 +47,21 @@ class CompletionRequest(GenerationRequest):
         )
         given = self._prompts()
         service.check_options(options, len(given))
-        prompts = [
-            await service.prompts.encode(
-                prompt,
+        prompts, total = list[Prompt](), 0
+        for each in given:
+            if prompts:
+                await asyncio.sleep(0)  # short texts are tokenized on the event loop
+            prompt = await service.prompts.encode(
+                each,
                 add_special_tokens=self.add_special_tokens,
                 truncate=self.truncation(service, options),
                 suffix=self.suffix,
             )
-            for prompt in given
-        ]
+            prompts.append(prompt)
+            if (total := total + len(prompt.token_ids)) > _MAX_PROMPT_TOKENS:
+                raise RequestError(
+                    f"A request's prompts may have {_MAX_PROMPT_TOKENS:,} tokens in all.", "prompt"
+                )
         return prompts, await service.constrain(options, self.constraint())
 
     def envelope(self, service: Service, generation: Generation) -> Envelope:
@@ -73,10 +82,12 @@ class ChoiceRenderer:
         self._with_logprobs = body.logprobs is not None
         self._tokenizer, self._add_special_tokens = tokenizer, body.add_special_tokens
         self._echo_lengths: dict[Choice, int] = {}
+        self._last_echo: tuple[Prompt, tuple[str, list[int]]] | None = None
 
     def __call__(self, choice: Choice) -> Json:
         delta = choice.take()
-        echo, echo_offsets = self._echo_of(choice) if self._echo and delta.first else ("", [])
+        echoes = self._echo and delta.first
+        echo, echo_offsets = self._echo_of(choice.prompt) if echoes else ("", [])
         entry: Json = {
             "index": choice.index,
             "text": echo + delta.text,
@@ -91,14 +102,19 @@ class ChoiceRenderer:
             entry["prompt_token_ids"] = choice.prompt.token_ids if delta.first else None
         return entry
 
-    def _echo_of(self, choice: Choice) -> tuple[str, list[int]]:
+    def _echo_of(self, prompt: Prompt) -> tuple[str, list[int]]:
+        if not self._last_echo or self._last_echo[0] is not prompt:  # siblings come in a row
+            self._last_echo = prompt, self._spell(prompt)
+        return self._last_echo[1]
+
+    def _spell(self, prompt: Prompt) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
-        written, tokenizer = choice.prompt.text, self._tokenizer
+        written, tokenizer = prompt.text, self._tokenizer
         if written is not None and not self._with_logprobs:
             return written, []
         detokenizer = Detokenizer(tokenizer, skipped=frozenset(), starts_text=True)
         text, offsets = "", []
-        for token in choice.prompt.token_ids:
+        for token in prompt.token_ids:
             offsets.append(len(text))
             special = written is not None and token in tokenizer.special_ids
             # A BOS that the tokenizer added is a token, but no part of the text.
@@ -108,7 +124,7 @@ class ChoiceRenderer:
         if written is None or text == written:
             return text, offsets
         # Tokens need not spell their text: SentencePiece drops a first space, and Qwen normalizes.
-        starts = tokenizer.starts(written, choice.prompt.token_ids, self._add_special_tokens)
+        starts = tokenizer.starts(written, prompt.token_ids, self._add_special_tokens)
         return (written, starts) if starts else (text, offsets)
 
     def _logprobs(self, choice: Choice, delta: Delta, echo_offsets: list[int], shift: int) -> Json:

@@ -5,10 +5,13 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 
+from fastapi import Response
+
 from ...generation.choice import Choice
 from ...generation.generation import Generation
 from ..http.body import Json, Schema
-from ..http.responses import event
+from ..http.large_json import encode_on_thread, large_json_response
+from ..http.responses import EventStream, event, json_response
 
 _INLINE_ENTRIES = 2**13  # a reply with more tokens and alternatives is rendered on a thread
 
@@ -29,27 +32,51 @@ class Envelope:
     ) -> None:
         """`render` takes a choice's news, and gives its entry in `choices`."""
         self._generation, self._render = generation, render
-        self._head = {
+        self._head: Json = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
             "model": model,
         }
 
+    async def respond(self, stream: StreamOptions | None) -> Response:
+        if stream:
+            return EventStream(self._generation, self.stream(stream))
+        reply = await self._reply()
+        if self._generation.backlog + self._prompt_tokens > _INLINE_ENTRIES:
+            return await large_json_response(reply)
+        return json_response(_rendered(reply))
+
     async def whole(self) -> Json:
-        results = await self._generation.results()
-        entries, echoes = map(self._render, results), sum(c.seq.prompt_len for c in results)
-        large = self._generation.backlog + echoes > _INLINE_ENTRIES
-        choices = await asyncio.to_thread(lambda: list(entries)) if large else list(entries)
+        reply = await self._reply()
+        if self._generation.backlog + self._prompt_tokens > _INLINE_ENTRIES:
+            return await asyncio.to_thread(_rendered, reply)
+        return _rendered(reply)
+
+    @property
+    def _prompt_tokens(self) -> int:
+        """Each choice may repeat its prompt."""
+        return sum(len(choice.prompt.token_ids) for choice in self._generation.choices)
+
+    async def _reply(self) -> Json:
+        choices = map(self._render, await self._generation.results())
         return self._head | {"choices": choices, "usage": self._usage()}
 
     async def stream(self, options: StreamOptions) -> AsyncIterator[bytes]:
+        generation = self._generation
         chunk: Json = self._head | {"choices": []}
         if options.include_usage:
             chunk["usage"] = None
-        async for changed in self._generation.updates():
+        scored = generation.options.logprobs is not None
+        bulky = scored or self._prompt_tokens > _INLINE_ENTRIES
+        async for changed in generation.updates(singly=bulky):
             if options.continuous_usage_stats:
                 chunk["usage"] = self._usage()
+            if scored and changed[0].unread_logprobs > _INLINE_ENTRIES:
+                changed[0].set_aside()
+                chunk["choices"] = map(self._render, changed)
+                yield b"data: %b\n\n" % await encode_on_thread(chunk)
+                continue
             data = b""
             for choice in changed:
                 chunk["choices"] = (self._render(choice),)
@@ -66,3 +93,7 @@ class Envelope:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+
+
+def _rendered(reply: Json) -> Json:
+    return reply | {"choices": list(reply["choices"])}

@@ -1,0 +1,50 @@
+"""The parts of the Ray Serve application that need no cluster."""
+
+import json
+
+import pytest
+
+from tailrace.api.application import dialect_for
+from tailrace.errors import StartupError
+from tailrace.ray_serve import build
+from tailrace.ray_serve.affinity import affinity_key
+
+
+def key(path="/v1/completions", key_index=None, **body):
+    return affinity_key(json.dumps(body).encode(), 16, dialect_for(path), key_index)
+
+
+def test_requests_that_start_alike_share_a_key():
+    opening = "Sixteen letters."
+    alike = key(prompt=opening + "a"), key("/generate", inputs=opening), key(prompt=[opening, "c"])
+    others = "", key(prompt="Other"), key(prompt=opening, cache_salt="x")
+    assert set(alike) == {key(prompt=opening)}
+    assert key(prompt=opening) not in (*others, key(prompt=opening, key_index=1))
+    assert key(prompt=[1, 2, 3, 4, 5]) == key(prompt=[[1, 2, 3, 4, 6]]) != key(prompt=[1, 2, 3, 5])
+    first = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    later = [*first, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "So"}]
+    assert key(messages=first) == key(messages=later) != ""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[", b"[1]", b'{"prompt": 1}', b'{"prompt": [{}]}', b'{"messages": [1, {"role": []}]}'],
+)
+def test_a_bad_body_has_no_key(body):
+    assert affinity_key(body, 16, dialect_for("/v1/completions"), None) == ""
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ({}, "Name a model"),
+        ({"model": "m"}, "set device to cuda or cpu"),
+        ({"model": "m", "api_key": "k"}, "TAILRACE_API_KEY"),
+        ({"model": "m", "port": 1}, "http_options"),
+        ({"model": "m", "max_seqs": 1}, "no option max_seqs"),
+        ({"model": "m", "routing_prefix": -1}, "at least 0"),
+    ],
+)
+def test_mistakes_in_a_serve_config(args, words):
+    with pytest.raises(StartupError, match=words):
+        build(args)
