@@ -7,7 +7,9 @@ from fastapi import APIRouter, Response
 router = APIRouter()
 
 _TYPES = {"css": "text/css", "html": "text/html", "js": "text/javascript", "svg": "image/svg+xml"}
-_ASSETS = ("icon.svg", "style.css", "page.js", "client.js", "tokens.js")
+_ASSETS = [
+    file.name for file in files(__name__).iterdir() if file.name.endswith((".css", ".js", ".svg"))
+]
 _HEADERS = {
     # The browser itself then refuses anything from elsewhere, and any script in a model's output.
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",

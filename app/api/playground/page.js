@@ -1,69 +1,121 @@
 // Joins the page's controls to the server.
 
-import { ApiError, asCurl, describeModel, stream } from "./client.js";
-import { Answer, element } from "./tokens.js";
+import { asCurl, stream } from "./client.js";
+import { fitContext } from "./context.js";
+import { Monitor } from "./monitor.js";
+import { inspectTokens } from "./probability.js";
+import { load, save } from "./storage.js";
+import { Turn } from "./turn.js";
 
 const $ = (id) => document.getElementById(id);
-const chatting = () => $("modes").querySelector(":checked").value === "chat";
-const key = () => $("key").value.trim();
+const mode = () => $("modes").querySelector(":checked").value;
+const modeButton = (value) => $("modes").querySelector(`[value=${value}]`);
+const keptFields = [...$("settings").elements].filter((field) => field.name); // the key has no name
+const valueName = (field) => (field.type === "checkbox" ? "checked" : "value");
 
-// Each mode keeps its own transcript while the other is shown.
-let otherTranscript = [];
-let history = [];
-let lastRequest = null;
+const monitor = new Monitor(showServer);
+let turns = []; // of both modes, without the one that is running
 let running = null;
+let lastRequest = null;
+let failure = "";
 
-function buildRequest(text) {
+const shownTurns = () => turns.filter((turn) => turn.mode === mode());
+
+// Requests
+
+/** Gives a function that builds the request without the first so many turns. */
+function requestBuilder(text) {
   const body = { stream: true };
-  for (const input of $("numbers").querySelectorAll("input")) {
-    if (input.value) body[input.name] = input.valueAsNumber;
+  for (const { name, value, type } of $("numbers").querySelectorAll("input")) {
+    if (value) body[name] = type === "number" ? Number(value) : BigInt(value);
   }
   const stop = $("stops").value.split("\n").filter(Boolean);
   if (stop.length) body.stop = stop.map((line) => line.replaceAll("\\n", "\n"));
-  if (!chatting()) return { path: "v1/completions", body: { prompt: text, ...body } };
+  if (mode() !== "chat") return () => ({ path: "v1/completions", body: { prompt: text, ...body } });
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
-  const messages = [...system, ...history, { role: "user", content: text }];
-  return { path: "v1/chat/completions", body: { messages, ...body } };
+  const earlier = shownTurns();
+  return (leftOut = 0) => {
+    const history = earlier.slice(leftOut).flatMap((turn) => turn.messages);
+    return { path: "v1/chat/completions", body: { messages: [...system, ...history, { role: "user", content: text }], ...body } };
+  };
+}
+
+function settingsAreValid() {
+  if ($("settings").checkValidity()) return true;
+  showSettings(true);
+  return $("settings").reportValidity();
 }
 
 async function send() {
-  const text = $("prompt").value;
-  if (running || !text.trim()) return;
-  if (!$("settings").checkValidity()) {
-    showSettings(true);
-    $("settings").reportValidity();
-    return;
-  }
-  const chat = chatting();
-  const { path, body } = (lastRequest = buildRequest(text));
-  const figures = { logprobs: chat || 0, stream_options: { include_usage: true, continuous_usage_stats: true } };
-  const answer = new Answer(chat ? undefined : text);
-  const turns = chat ? [element("div", "turn user", text), answer.element] : [answer.element];
-  $("transcript").append(...turns);
-  answer.element.scrollIntoView({ block: "end" });
-  if (chat) $("prompt").value = "";
-  setRunning(new AbortController());
+  const prompt = $("prompt").value;
+  if (running || !prompt.trim() || !settingsAreValid()) return;
+  const turn = new Turn({ mode: mode(), prompt });
+  const controller = new AbortController();
+  $("transcript").append(turn.element);
+  turn.element.scrollIntoView({ block: "end" });
+  if (turn.mode === "chat") $("prompt").value = "";
+  failure = $("status").textContent = "";
+  setRunning({ turn, controller });
   try {
-    for await (const chunk of stream({ path, body: { ...body, ...figures } }, key(), running.signal)) {
-      following(() => answer.add(chunk));
-    }
+    await answer(turn, controller.signal);
+    turns.push(turn);
   } catch (error) {
-    if (running.signal.aborted) {
-      answer.note("stopped");
+    const stopped = controller.signal.aborted;
+    if (!stopped && error.status !== 401) failure = error.message; // the monitor explains a 401
+    if (turn.isEmpty) {
+      $("prompt").value = draftWith(turn);
+      turn.element.remove();
     } else {
-      report(error);
-      answer.note("failed");
-      if (!answer.content) {
-        for (const turn of turns) turn.remove();
-        $("prompt").value ||= text;
-        return;
-      }
+      turn.note(stopped ? "stopped" : "failed");
+      turns.push(turn);
     }
-  } finally {
-    setRunning(null);
   }
-  if (chat) history.push(body.messages.at(-1), { role: "assistant", content: answer.content });
+  setRunning(null);
+  monitor.check();
 }
+
+async function answer(turn, signal) {
+  const build = requestBuilder(turn.prompt);
+  try {
+    await receive(turn, build(), signal);
+  } catch (error) {
+    if (error.code !== "context_length_exceeded") throw error;
+    const turnCount = turn.mode === "chat" ? shownTurns().length : 0;
+    const { request, leftOut } = await fitContext(build, turnCount, monitor.key, signal);
+    if (leftOut) turn.note(`the context is full, so the first ${2 * leftOut} messages were left out`);
+    await receive(turn, request, signal);
+  }
+}
+
+async function receive(turn, request, signal) {
+  const { path, body } = (lastRequest = request);
+  const figures = { logprobs: turn.mode === "chat" || 0, stream_options: { include_usage: true, continuous_usage_stats: true } };
+  for await (const chunk of stream({ path, body: { ...body, ...figures } }, monitor.key, signal)) {
+    following(() => turn.add(chunk, monitor.model?.max_model_len));
+  }
+}
+
+/** A prompt that got no answer goes back in the box, ahead of anything typed since. */
+function draftWith({ mode, prompt }) {
+  const draft = $("prompt").value;
+  if (mode !== "chat" && draft.startsWith(prompt)) return draft; // it never left
+  return draft ? `${prompt}\n\n${draft}` : prompt;
+}
+
+async function copyCurl() {
+  if (!settingsAreValid()) return;
+  const draft = $("prompt").value;
+  const needsKey = Boolean(monitor.key) || monitor.keyRefused;
+  const command = asCurl(draft || !lastRequest ? requestBuilder(draft)() : lastRequest, needsKey);
+  try {
+    await navigator.clipboard.writeText(command);
+    $("status").textContent = needsKey ? "Copied. It needs your API key in TAILRACE_API_KEY." : "Copied";
+  } catch {
+    prompt("Copy this command:", command.replaceAll("\\\n  ", "")); // plain HTTP has no clipboard
+  }
+}
+
+// Display
 
 /** Keeps the end in view, unless the reader has scrolled up. */
 function following(change) {
@@ -73,23 +125,27 @@ function following(change) {
   if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
-function setRunning(controller) {
-  running = controller;
-  if (running) $("notice").textContent = $("status").textContent = "";
+function setRunning(value) {
+  running = value;
   if ([$("send"), $("stop")].includes(document.activeElement)) $("prompt").focus();
   for (const id of ["send", "clear", "modes"]) $(id).disabled = Boolean(running);
   $("stop").disabled = !running;
   $("transcript").ariaBusy = Boolean(running); // a screen reader then reads the answer once, whole
+  if (!keep()) failure ||= "The browser cannot store this conversation, so a reload will lose it.";
+  showServer();
 }
 
-function report(error) {
-  if (error.status === 401) {
-    $("notice").textContent = key() ? "The server refused this API key." : "This server needs an API key.";
-    showSettings(true);
-    $("key").focus();
-  } else {
-    $("notice").textContent = error instanceof ApiError ? error.message : `The request failed: ${error.message}`;
-  }
+function showServer() {
+  const { model, trouble, keyRefused } = monitor;
+  const notice = trouble || failure;
+  if ($("notice").textContent !== notice) following(() => ($("notice").textContent = notice));
+  $("enter-key").hidden = !keyRefused;
+  if (!model) return;
+  if ($("model").textContent !== model.id) $("model").textContent = model.id;
+  const chat = modeButton("chat");
+  chat.disabled = !model.chats;
+  chat.title = model.chats ? "" : "This model has no chat template. Start the server with --chat-template to give it one.";
+  if (chat.disabled && chat.checked && !running) modeButton("completion").click();
 }
 
 function showSettings(shown) {
@@ -97,31 +153,37 @@ function showSettings(shown) {
 }
 
 function showMode() {
-  $("prompt").placeholder = chatting() ? "Write a message" : "Write the start of a text";
-  $("system-field").hidden = !chatting();
+  $("prompt").placeholder = mode() === "chat" ? "Write a message" : "Write the start of a text";
+  $("system-field").hidden = mode() !== "chat";
+  $("transcript").replaceChildren(...shownTurns().map((turn) => turn.element));
+  $("transcript").scrollTop = $("transcript").scrollHeight;
+  lastRequest = null;
 }
 
-async function showModel() {
-  try {
-    const { name, chats } = await describeModel(key());
-    $("model").textContent = name;
-    $("notice").textContent = "";
-    if (!chats) $("modes").querySelector("[value=completion]").click();
-  } catch (error) {
-    report(error);
-  }
+// Reloads
+
+function keep() {
+  const turn = running?.turn;
+  const cutShort = turn && !turn.isEmpty ? [{ ...turn.toJSON(), notes: [...turn.notes, "stopped by a reload"] }] : [];
+  return save({
+    mode: mode(),
+    draft: turn?.isEmpty ? draftWith(turn) : $("prompt").value,
+    settings: Object.fromEntries(keptFields.map((field) => [field.name, field[valueName(field)]])),
+    turns: [...turns, ...cutShort],
+  });
 }
 
-async function copyCurl() {
-  const draft = $("prompt").value;
-  const command = asCurl(draft || !lastRequest ? buildRequest(draft) : lastRequest, Boolean(key()));
-  try {
-    await navigator.clipboard.writeText(command);
-    $("status").textContent = "Copied";
-  } catch {
-    prompt("Copy this command:", command.replaceAll("\\\n  ", "")); // plain HTTP has no clipboard
+function restore({ mode = "chat", draft = "", settings = {}, turns: kept = [] }) {
+  modeButton(mode).checked = true;
+  $("prompt").value ||= draft;
+  for (const field of keptFields) {
+    if (field.name in settings) field[valueName(field)] = settings[field.name];
   }
+  turns = kept.map((turn) => new Turn(turn));
+  showMode();
 }
+
+// Events
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -133,24 +195,30 @@ $("prompt").addEventListener("keydown", (event) => {
   send();
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
+  if (event.key === "Escape" && !event.isComposing) running?.controller.abort();
 });
-$("stop").addEventListener("click", () => running?.abort());
+$("stop").addEventListener("click", () => running?.controller.abort());
 $("clear").addEventListener("click", () => {
-  if (chatting()) history = [];
-  lastRequest = null;
-  $("transcript").replaceChildren();
+  turns = turns.filter((turn) => turn.mode !== mode());
+  failure = "";
+  showMode();
+  showServer();
   $("prompt").focus();
 });
-$("modes").addEventListener("change", () => {
-  const shown = [...$("transcript").children];
-  $("transcript").replaceChildren(...otherTranscript);
-  [otherTranscript, lastRequest] = [shown, null];
-  showMode();
-});
+$("modes").addEventListener("change", showMode);
 $("curl").addEventListener("click", copyCurl);
-$("key").addEventListener("change", showModel);
+$("key").addEventListener("change", () => {
+  monitor.key = $("key").value.trim();
+  monitor.check();
+});
+$("enter-key").addEventListener("click", () => {
+  showSettings(true);
+  $("key").focus();
+});
 $("toggle-settings").addEventListener("click", () => showSettings($("toggle-settings").ariaExpanded !== "true"));
+window.addEventListener("pagehide", keep);
+document.addEventListener("visibilitychange", keep); // a phone discards a hidden tab without warning
 
-showMode();
-showModel();
+inspectTokens($("transcript"), $("probability"));
+restore(load());
+monitor.check();
