@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 
@@ -265,7 +264,7 @@ def test_the_page_follows_a_restart_a_stop_and_a_new_model(page, tiny_folder):
         page.get_by_label("Max tokens").fill("5")
         page.get_by_label("Seed").fill("3")
         [worker] = server.workers
-        worker.send_signal(signal.SIGSTOP)
+        worker.suspend()
         send(page, "Hi")
         worker.kill()
         expect(alert).to_contain_text("restarting")

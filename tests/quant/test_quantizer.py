@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -102,6 +103,46 @@ def test_the_command(tiny_folder, text, tmp_path):
     assert re.search(r"31 held-out tokens: [\d.]+ before, [\d.]+ after", done.stdout)
     assert "Quantizing layers: 2/2" in done.stderr
     assert "128 does not divide the 48 inputs of layers.0.self_attn.q_proj" in done.stderr
+
+
+SIGNALLED_WHILE_WRITING = """
+import os, signal, sys
+from tailrace.main import main
+from tailrace.quantizer import output
+
+def save(*arguments, real=output.save_torch_state_dict, **options):
+    real(*arguments, **options)
+    os.kill(os.getpid(), number)
+
+number, output.save_torch_state_dict = int(sys.argv.pop(1)), save
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("prefix", "number", "status", "left"),
+    [
+        ([], signal.SIGTERM, 143, []),
+        ([], signal.SIGHUP, 129, []),
+        (["nohup"], signal.SIGHUP, 0, ["out"]),
+    ],
+    ids=["SIGTERM", "SIGHUP", "nohup"],
+)
+def test_a_signal_leaves_nothing_half_written(
+    prefix, number, status, left, tiny_folder, text, tmp_path
+):
+    command = [
+        "env",
+        "--default-signal=HUP",
+        *prefix,
+        sys.executable,
+        "-c",
+        SIGNALLED_WHILE_WRITING,
+    ]
+    command += [str(int(number)), "quantize", tiny_folder, tmp_path / "out", "--dataset", text]
+    command += ["--samples", "1", "--sample-length", "8", "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, os.listdir(tmp_path)) == (status, left), done.stderr
 
 
 def test_json_lines(tiny_folder, tmp_path):

@@ -2,7 +2,8 @@
 
 import { ConnectionError, fetchJson } from "./client.js";
 
-const POLL_MS = 1500;
+const IDLE_POLL_MS = 2000;
+const BUSY_POLL_MS = 400; // a small model's workers restart in about a second
 const PATIENCE_MS = 15000;
 
 export class Monitor {
@@ -10,6 +11,7 @@ export class Monitor {
   model = null;
   trouble = "";
   keyRefused = false;
+  busy = false; // whether somebody is waiting for an answer
   #onChange;
   #timer;
   #latest = 0;
@@ -19,15 +21,15 @@ export class Monitor {
     document.addEventListener("visibilitychange", () => this.check());
   }
 
-  /** A routine check does not offer a refused key again. */
+  /** A routine check does not offer a refused key again, or look for a new model in mid-answer. */
   async check(routine = false) {
     clearTimeout(this.#timer);
     if (routine && document.hidden) return;
     const turn = ++this.#latest;
-    const found = await this.#look(routine && this.keyRefused);
+    const found = await this.#look(routine && (this.keyRefused || this.busy));
     if (turn !== this.#latest) return;
     Object.assign(this, found);
-    this.#timer = setTimeout(() => this.check(true), POLL_MS);
+    this.#timer = setTimeout(() => this.check(true), this.busy ? BUSY_POLL_MS : IDLE_POLL_MS);
     this.#onChange();
   }
 
@@ -38,7 +40,7 @@ export class Monitor {
       await get("health", "").catch((error) => {
         if (error instanceof ConnectionError || error.status === 503) throw error; // a proxy may hide the route
       });
-      if (skipModel) return {};
+      if (skipModel) return this.keyRefused ? {} : { trouble: "" };
       const [card] = (await get("v1/models")).data;
       const same = card.id === this.model?.id && card.created === this.model.created;
       const model = same ? this.model : { ...card, chats: Boolean((await get("tokenizer_info")).chat_template) };

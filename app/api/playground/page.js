@@ -71,7 +71,6 @@ async function send() {
     }
   }
   setRunning(null);
-  monitor.check();
 }
 
 async function answer(turn, signal) {
@@ -127,6 +126,8 @@ function following(change) {
 
 function setRunning(value) {
   running = value;
+  monitor.busy = Boolean(running);
+  monitor.check();
   if ([$("send"), $("stop")].includes(document.activeElement)) $("prompt").focus();
   for (const id of ["send", "clear", "modes"]) $(id).disabled = Boolean(running);
   $("stop").disabled = !running;
