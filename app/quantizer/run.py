@@ -15,6 +15,7 @@ from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.hub import fetch_model
 from ..loading.model_config import ModelConfig
 from ..loading.quant.scheme import stored_settings
+from ..loading.unread import check_unread
 from ..models.families import FAMILIES
 from ..models.spec import ModelSpec
 from ..progress import ProgressDisplay
@@ -72,6 +73,8 @@ def run(model: str, out: Path, settings: QuantizeSettings) -> QuantizeResult:
     try:
         calibration = Calibration(spec, checkpoint, ops, length)
         _check_shapes(calibration.projections, settings)
+        checkpoint.unread -= _read_later(checkpoint, spec, calibration.projections)
+        check_unread(checkpoint, config)
         with ProgressDisplay() as display:
             done = calibration.run(
                 texts,
@@ -114,6 +117,15 @@ def _check_shapes(projections: list[Projection], settings: QuantizeSettings) -> 
             "Tailrace serves that; some other servers do not.",
             *(size, uneven.inputs, uneven.name),
         )
+
+
+def _read_later(checkpoint: Checkpoint, spec: ModelSpec, projections: list[Projection]) -> set[str]:
+    """Calibration reads these a layer at a time."""
+    return {
+        checkpoint.resolve(f"{module.name}.{part}", spec.prefix)
+        for module in projections
+        for part in (("weight", "bias") if module.bias else ("weight",))
+    }
 
 
 def _all_tensors(

@@ -13,7 +13,9 @@ class QuantizeSettings(Settings):
         None, "Text like the model's work: a text or .jsonl file, or a hub data set NAME[:CONFIG]."
     )
     bits: int = flag(4, "Bits for each weight: 4 or 8.")
-    group_size: int = flag(128, "Weights that share a scale: a multiple of 32, or -1 for a row.")
+    group_size: int = flag(
+        128, "Weights that share a scale: a multiple of 32, or -1 for one group."
+    )
     samples: int = flag(128, "Pieces of text to calibrate on.", minimum=1)
     sample_length: int = flag(512, "Tokens in each piece.", minimum=2)
     revision: str | None = flag(None, "Branch, tag or commit of a hub model.")

@@ -20,7 +20,7 @@ LOOPBACK_ONLY = [
     "--disable-component-update",
     "--disable-quic",
     "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP proxy.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--no-proxy-server",
 ]
 
@@ -37,7 +37,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     with browser.new_context(
-        permissions=["clipboard-read", "clipboard-write"], has_touch=True
+        permissions=["clipboard-read", "clipboard-write"], has_touch=True, ignore_https_errors=True
     ) as context:
         page, faults, urls = context.new_page(), [], []
         page.on("pageerror", lambda error: faults.append(error))
@@ -289,3 +289,60 @@ def test_the_page_follows_a_restart_a_stop_and_a_new_model(page, tiny_folder):
         expect(page.get_by_label("Chat")).to_be_enabled()
         expect(alert).not_to_contain_text("may have stopped")
         expect(page.locator(".completion")).to_have_count(1)
+
+
+NGINX = """
+daemon off; master_process off; pid pid; events {}
+http {
+    access_log off;
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; scgi_temp_path .; uwsgi_temp_path .;
+    server {
+        listen 127.0.0.1:%(http)d; listen 127.0.0.1:%(https)d ssl;
+        ssl_certificate cert; ssl_certificate_key key;
+        location /bare/ { proxy_pass %(guarded)s/; }
+        location /host/ { proxy_pass %(guarded)s/; proxy_set_header Host $host; }
+        location /forwarded/ { proxy_pass %(guarded)s/; proxy_set_header X-Forwarded-Host $http_host; }
+        location /down/ { proxy_pass %(guarded)s/; }
+        location /down/health { return 502; }
+    }
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def proxy_ports(guarded, tmp_path_factory):
+    if not shutil.which("nginx"):
+        pytest.skip("needs nginx on PATH")
+    folder, ports = tmp_path_factory.mktemp("nginx"), {"http": free_port(), "https": free_port()}
+    (folder / "conf").write_text(NGINX % (ports | {"guarded": guarded.url}))
+    certify = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=proxy.test -keyout key -out cert"
+    subprocess.run(certify.split(), cwd=folder, check=True, capture_output=True)
+    with subprocess.Popen(["nginx", "-p", folder, "-c", "conf", "-e", "stderr"]) as nginx:
+        wait_until(lambda: nginx.poll() is not None or (folder / "pid").exists())
+        yield ports
+        nginx.kill()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://proxy.test:{https}/bare/",
+        "http://127.0.0.1:{http}/bare/",
+        "http://proxy.test:{http}/host/",
+        "http://proxy.test:{http}/forwarded/",
+    ],
+)
+def test_a_chat_behind_a_reverse_proxy(page, guarded, proxy_ports, url):
+    page.goto(url.format(**proxy_ports))
+    enter_key(page)
+    page.get_by_label("Seed").fill("3")
+    page.get_by_label("Max tokens").fill("10")
+    messages = sent_body(page, "Hi")["messages"]
+    chat = guarded.openai.with_options(api_key=KEY).chat.completions
+    reply = chat.create(model="", messages=messages, seed=3, max_tokens=10)
+    assert finished_text(page) == reply.choices[0].message.content
+
+
+def test_a_proxy_that_cannot_reach_the_server(page, proxy_ports):
+    page.goto("http://proxy.test:{http}/down/".format(**proxy_ports))
+    expect(page.get_by_role("alert")).to_contain_text("may have stopped")

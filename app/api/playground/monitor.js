@@ -2,51 +2,60 @@
 
 import { ConnectionError, fetchJson } from "./client.js";
 
-const IDLE_POLL_MS = 2000;
-const BUSY_POLL_MS = 400; // a small model's workers restart in about a second
+const POLL_MS = 700; // a small model's workers restart in about a second
 const PATIENCE_MS = 15000;
+
+/** Other errors say nothing of the server's health: a proxy may hide a route. */
+const asOutage = (error) => (error instanceof ConnectionError || error?.status === 503 ? error : null);
 
 export class Monitor {
   key = ""; // in memory only: browsers write even sessionStorage to disk, to restore closed tabs
   model = null;
   trouble = "";
   keyRefused = false;
-  busy = false; // whether somebody is waiting for an answer
   #onChange;
   #timer;
   #latest = 0;
+  #modelIsStale = true; // asking at every poll would fill the server's log, which leaves out /health
+  #modelTrouble = "";
 
   constructor(onChange) {
     this.#onChange = onChange;
     document.addEventListener("visibilitychange", () => this.check());
+    window.addEventListener("focus", () => this.check());
   }
 
-  /** A routine check does not offer a refused key again, or look for a new model in mid-answer. */
-  async check(routine = false) {
+  check() {
+    this.#modelIsStale = true;
+    this.#poll();
+  }
+
+  async #poll() {
     clearTimeout(this.#timer);
-    if (routine && document.hidden) return;
-    const turn = ++this.#latest;
-    const found = await this.#look(routine && (this.keyRefused || this.busy));
-    if (turn !== this.#latest) return;
-    Object.assign(this, found);
-    this.#timer = setTimeout(() => this.check(true), this.busy ? BUSY_POLL_MS : IDLE_POLL_MS);
+    const poll = ++this.#latest;
+    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const outage = await fetchJson({ path: "health" }, "", signal).then(() => null, asOutage);
+    const found = !outage && this.#modelIsStale ? await this.#findModel(signal) : null;
+    if (poll !== this.#latest) return;
+    if (found) {
+      this.model = found.model ?? this.model;
+      this.keyRefused = found.error?.status === 401;
+      this.#modelTrouble = found.error ? this.#describe(found.error) : "";
+    }
+    this.#modelIsStale = Boolean(outage ?? asOutage(found?.error));
+    this.trouble = outage ? this.#describe(outage) : this.#modelTrouble;
+    if (!document.hidden) this.#timer = setTimeout(() => this.#poll(), POLL_MS);
     this.#onChange();
   }
 
-  async #look(skipModel) {
-    const signal = AbortSignal.timeout(PATIENCE_MS);
-    const get = (path, key = this.key) => fetchJson({ path }, key, signal);
+  async #findModel(signal) {
+    const get = (path) => fetchJson({ path }, this.key, signal);
     try {
-      await get("health", "").catch((error) => {
-        if (error instanceof ConnectionError || error.status === 503) throw error; // a proxy may hide the route
-      });
-      if (skipModel) return this.keyRefused ? {} : { trouble: "" };
       const [card] = (await get("v1/models")).data;
-      const same = card.id === this.model?.id && card.created === this.model.created;
-      const model = same ? this.model : { ...card, chats: Boolean((await get("tokenizer_info")).chat_template) };
-      return { model, trouble: "", keyRefused: false };
+      if (card.id === this.model?.id && card.created === this.model.created) return {};
+      return { model: { ...card, chats: Boolean((await get("tokenizer_info")).chat_template) } };
     } catch (error) {
-      return { trouble: this.#describe(error), keyRefused: error.status === 401 };
+      return { error };
     }
   }
 

@@ -56,6 +56,7 @@ async function send() {
   if (turn.mode === "chat") $("prompt").value = "";
   failure = $("status").textContent = "";
   setRunning({ turn, controller });
+  monitor.check();
   try {
     await answer(turn, controller.signal);
     turns.push(turn);
@@ -126,8 +127,6 @@ function following(change) {
 
 function setRunning(value) {
   running = value;
-  monitor.busy = Boolean(running);
-  monitor.check();
   if ([$("send"), $("stop")].includes(document.activeElement)) $("prompt").focus();
   for (const id of ["send", "clear", "modes"]) $(id).disabled = Boolean(running);
   $("stop").disabled = !running;

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...api.http.body import Json, parse, validate
-from ...api.http.errors import error_body
 from ...api.openai.chat import ChatRequest
 from ...api.openai.completions import CompletionRequest
+from ...api.openai.dialect import OPENAI
 from ...api.openai.schemas import GenerationRequest
 from ...errors import RequestError, TailraceError, excerpt
 from .job import Job
@@ -40,7 +40,7 @@ class Line:
         return validate(defaults | given | {"stream": False, "stream_options": None}, schema)
 
     def output(self, job: Job, result: Json | TailraceError) -> bytes:
-        body = error_body(result) if isinstance(result, TailraceError) else result
+        body = OPENAI.error_body(result) if isinstance(result, TailraceError) else result
         if not self.is_openai:
             return msgspec.json.encode({"line": self.number, "job": str(job)} | body) + b"\n"
         status = getattr(result, "status", 503) if isinstance(result, TailraceError) else 200
