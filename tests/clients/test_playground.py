@@ -344,5 +344,5 @@ def test_a_chat_behind_a_reverse_proxy(page, guarded, proxy_ports, url):
 
 
 def test_a_proxy_that_cannot_reach_the_server(page, proxy_ports):
-    page.goto("http://proxy.test:{http}/down/".format(**proxy_ports))
+    page.goto("https://proxy.test:{https}/down/".format(**proxy_ports))
     expect(page.get_by_role("alert")).to_contain_text("may have stopped")
