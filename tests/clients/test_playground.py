@@ -112,6 +112,12 @@ def test_text_appears_piece_by_piece_and_stop_frees_the_request(page, smollm):
     expect(page.locator(".figures")).to_contain_text("tokens/s")
     expect(page.locator(".figures")).to_contain_text("stopped")
 
+    send(page, "7, 8, 9,")
+    expect(page.locator(".text").nth(1)).to_contain_text("7, 8, 9, 10")
+    page.reload()
+    assert finished_text(page).startswith("7, 8, 9, 10")
+    expect(page.locator(".figures").last).to_contain_text("cut off")
+
 
 def test_markup_from_the_model_stays_text(page, smollm):
     line = "<script>alert(1)</script><img src=x>\n"
@@ -295,13 +301,16 @@ NGINX = """
 daemon off; master_process off; pid pid; events {}
 http {
     access_log off;
-    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; scgi_temp_path .; uwsgi_temp_path .;
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
+    scgi_temp_path .; uwsgi_temp_path .;
     server {
         listen 127.0.0.1:%(http)d; listen 127.0.0.1:%(https)d ssl;
         ssl_certificate cert; ssl_certificate_key key;
         location /bare/ { proxy_pass %(guarded)s/; }
         location /host/ { proxy_pass %(guarded)s/; proxy_set_header Host $host; }
-        location /forwarded/ { proxy_pass %(guarded)s/; proxy_set_header X-Forwarded-Host $http_host; }
+        location /forwarded/ {
+            proxy_pass %(guarded)s/; proxy_set_header X-Forwarded-Host $http_host;
+        }
         location /down/ { proxy_pass %(guarded)s/; }
         location /down/health { return 502; }
     }

@@ -67,7 +67,7 @@ async function send() {
       $("prompt").value = draftWith(turn);
       turn.element.remove();
     } else {
-      turn.note(stopped ? "stopped" : "failed");
+      turn.note(stopped ? "stopped" : "cut off");
       turns.push(turn);
     }
   }
@@ -164,7 +164,7 @@ function showMode() {
 
 function keep() {
   const turn = running?.turn;
-  const cutShort = turn && !turn.isEmpty ? [{ ...turn.toJSON(), notes: [...turn.notes, "stopped by a reload"] }] : [];
+  const cutShort = turn && !turn.isEmpty ? [{ ...turn.toJSON(), notes: [...turn.notes, "cut off"] }] : [];
   return save({
     mode: mode(),
     draft: turn?.isEmpty ? draftWith(turn) : $("prompt").value,
