@@ -132,7 +132,7 @@ def passes(headers, loopback=True, **settings):
     raw = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
     try:
         Access(ServerSettings(**settings), loopback).check(
-            {"method": "GET", "path": "/", "headers": raw}
+            {"method": "GET", "path": "/v1/models" if "origin" in headers else "/", "headers": raw}
         )
     except ForbiddenError:
         return False

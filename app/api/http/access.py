@@ -41,13 +41,15 @@ class Access:
                 "to allow it, start the server with that name in --allowed-hosts.",
                 code="host_not_allowed",
             )
+        if reads and path in playground.FILES:  # so that the page can show why its calls fail
+            return None
         if (origin := headers.get(b"origin")) and not self._takes_origin(origin, headers):
             raise ForbiddenError(
                 f"Pages from {excerpt(origin.decode('latin-1'))} may not call this server; "
                 "to allow them, start the server with that origin in --cors-origin.",
                 code="origin_not_allowed",
             )
-        if not self._keys or (reads and path in playground.FILES):
+        if not self._keys:
             return None
         dialect = dialect_of(scope)
         if (index := self._keys.get(_digest(dialect.api_key(headers)))) is None:
