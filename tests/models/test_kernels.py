@@ -20,7 +20,7 @@ from tests.support.draws import FILTERS, draws
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-CHIP = Chip.of(DEVICE) if ON_GPU else Chip(2, 232448, has_tma=True)
+CHIP = Chip.of(DEVICE) if ON_GPU else Chip(2, 232448, has_tma=True, hopper=True)
 AMPERE = dataclasses.replace(CHIP, shared_memory=101376, has_tma=False, hopper=False)
 gpu = pytest.mark.gpu
 

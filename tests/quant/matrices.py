@@ -1,4 +1,4 @@
-"""Random quantized matrices, and the checks that every back end's products must pass."""
+"""Random quantized matrices, and the checks that every back end's matmuls must pass."""
 
 import torch
 

@@ -25,7 +25,7 @@ def interpreted_ops(monkeypatch):
     from tests.quant import ptx
 
     ptx.install(monkeypatch)
-    return lambda hopper: CudaOps(CPU, torch.float16, Chip(2, 232448, hopper))
+    return lambda hopper: CudaOps(CPU, torch.float16, Chip(2, 232448, hopper, hopper))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -17,4 +17,8 @@ class Chip:
     def of(cls, device: torch.device) -> "Chip":
         found: Any = torch.cuda.get_device_properties(device)
         memory = found.shared_memory_per_block_optin
-        return cls(found.multi_processor_count, memory, found.major >= 9, found.major == 9)
+        return cls.with_capability(found.major, found.multi_processor_count, memory)
+
+    @classmethod
+    def with_capability(cls, major: int, sm_count: int, shared_memory: int) -> "Chip":
+        return cls(sm_count, shared_memory, has_tma=major >= 9, hopper=major == 9)

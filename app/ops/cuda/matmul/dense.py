@@ -3,13 +3,14 @@
 An activation reads the result as it would have been stored, so fusing it changes no bit.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...base import Activation
+from ..chip import Chip
 from ..elementwise import activated
 from ..launch import await_inputs, launch
 
@@ -23,6 +24,11 @@ class Tile:
     inputs: int
     stages: int
     warps: int
+
+    def fitted(self, chip: Chip, itemsize: int = 2) -> "Tile":
+        """With no more stages than shared memory holds. Their number changes no bit."""
+        stage_bytes = (self.rows + self.outputs) * self.inputs * itemsize
+        return replace(self, stages=min(self.stages, chip.shared_memory // stage_bytes))
 
 
 @triton.jit(do_not_specialize=["rows"])

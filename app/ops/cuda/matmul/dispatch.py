@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Few tokens are bound by memory, so what counts is how many loads are in flight.
+_FEW_TOKENS_TILE = Tile(FEW_TOKENS, 64, 128, 8, 4)
 _SOME_TOKENS_TILE = Tile(64, 64, 128, 3, 4)
 _MANY_TOKENS_TILE = Tile(128, 128, 64, 3, 8)
 _SOME_TOKENS = 2 * _SOME_TOKENS_TILE.rows
@@ -83,9 +85,7 @@ class PackedLinear:
 class Dispatcher:
     def __init__(self, chip: Chip, device: torch.device, dtype: torch.dtype) -> None:
         self._chip, self._device, self._dtype = chip, device, dtype
-        # Few tokens are bound by memory, so what counts is how many loads are in flight.
-        stages = min(8, chip.shared_memory // ((FEW_TOKENS + 64) * 128 * 2))
-        self._few_tokens_tile = Tile(FEW_TOKENS, 64, 128, stages, 4)
+        self._few_tokens_tile = _FEW_TOKENS_TILE.fitted(chip)
         self._shapes: dict[tuple[torch.Size, bool], _Shape] = {}
         self._packed: dict[Hashable, list[PackedLinear]] = {}
         self._activations: set[Activation] = set()

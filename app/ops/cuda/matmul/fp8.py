@@ -1,4 +1,4 @@
-"""FP8 matmuls on Hopper's tensor cores. Each token has a scale of its own.
+"""Matmuls on FP8 tensor cores, from Hopper on. Each token has a scale of its own.
 
 Every tile is a multiple of 64 outputs on whole warp groups, so all of them sum with the same
 instruction, in one pass over the inputs.
@@ -78,6 +78,7 @@ def _fp8_kernel(
 
 _FEW_TOKENS_TILE = Tile(FEW_TOKENS, 64, 128, 5, 4)
 _DEEP_FEW_TOKENS_TILE = Tile(FEW_TOKENS, 64, 256, 8, 4)  # for a program with an SM to itself
+_LEAST_STAGES = 3  # with fewer, loads do not overlap the arithmetic
 _TILES = (
     Tile(256, 128, 128, 4, 8),
     Tile(128, 128, 128, 3, 8),
@@ -94,6 +95,8 @@ class Fp8Linear:
         self._weight = codes.contiguous().view(torch.float8_e4m3fn)
         self._scales = matrix.scales.flatten().clone()
         self.bytes = self._weight.nbytes + self._scales.nbytes
+        fitted = (tile.fitted(chip, itemsize=1) for tile in _TILES)
+        self._tiles = [tile for tile in fitted if tile.stages >= _LEAST_STAGES]
 
     def variant(self, rows: int) -> Hashable:
         """Calls that agree in this run the same compiled kernels."""
@@ -143,9 +146,11 @@ class Fp8Linear:
         sm_count = self._chip.sm_count
         if rows <= FEW_TOKENS:
             alone = self._programs(rows, _FEW_TOKENS_TILE) <= sm_count
-            return _DEEP_FEW_TOKENS_TILE if alone else _FEW_TOKENS_TILE
+            tile = _DEEP_FEW_TOKENS_TILE if alone else _FEW_TOKENS_TILE
+            return tile.fitted(self._chip, itemsize=1)
         return min(
-            _TILES, key=lambda t: -(-self._programs(rows, t) // sm_count) * (t.rows + t.outputs)
+            self._tiles,
+            key=lambda t: -(-self._programs(rows, t) // sm_count) * (t.rows + t.outputs),
         )
 
     def _programs(self, rows: int, tile: Tile) -> int:

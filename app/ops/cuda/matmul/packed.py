@@ -174,7 +174,7 @@ class PackedMatmul:
         self.bias, self._chip = bias, chip
         self.unpack_ptx = unpack.ptx(matrix.kind, dtype)
         # How many neighbouring inputs a thread gives the tensor cores: wgmma's, or mma's.
-        self._adjacent = 2 if chip.has_tma else 4
+        self._adjacent = 2 if chip.hopper else 4
 
         padded_outputs = (
             triton.cdiv(self.outputs, _MANY_TOKENS_TILE.outputs) * _MANY_TOKENS_TILE.outputs
@@ -244,7 +244,7 @@ class PackedMatmul:
         if self._tiles(rows, _SOME_TOKENS_TILE) < self._chip.sm_count * 3 // 2:
             return _SOME_TOKENS_TILE, segments
         fills = rows > 64 and self._tiles(rows, _MANY_TOKENS_TILE) >= self._chip.sm_count * 3 // 4
-        return _MANY_TOKENS_TILE if fills and self._chip.has_tma else _SOME_TOKENS_TILE, 1
+        return _MANY_TOKENS_TILE if fills and self._chip.hopper else _SOME_TOKENS_TILE, 1
 
     def _tiles(self, rows: int, tile: Tile) -> int:
         return -(-rows // tile.rows) * -(-self.outputs // tile.outputs)

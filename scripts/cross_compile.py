@@ -1,0 +1,143 @@
+#!/usr/bin/env python3
+"""Compile a model's Triton kernels for other GPUs, and check that they could run. Needs no GPU.
+
+A kernel must fit the chip's shared and tensor memory. The kernels that share one job must also use
+the same tensor core instructions, or a token's bits could depend on its batch.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tailrace.ops.base import DRAW, Heads, Limits, Norm, ScoreBias, Scoring
+from tailrace.ops.cuda import CudaOps
+from tailrace.ops.cuda.chip import Chip
+from tailrace.ops.quantized import Kind, Quantized, even_groups
+
+# By compute capability: the SMs of a typical card, and the shared memory that a block can have.
+CARDS = {
+    80: (108, 163 * 1024),  # A100
+    86: (82, 99 * 1024),  # RTX 3090
+    89: (128, 99 * 1024),  # RTX 4090
+    90: (132, 227 * 1024),  # H100
+    100: (148, 227 * 1024),  # B200
+    120: (170, 99 * 1024),  # RTX 5090
+}
+TENSOR_MEMORY_COLUMNS = 512
+TOKEN_COUNTS = (1, 16, 32, 64, 128, 256, 512, 1024, 8192)
+HIDDEN, OUTPUTS = 4096, (4096, 28672)
+
+empty = partial(torch.empty, device="meta")
+
+
+def dense(ops: CudaOps) -> None:
+    linear = ops.linear(empty(OUTPUTS[1], HIDDEN, dtype=ops.dtype), None)
+    for tokens in TOKEN_COUNTS:
+        for layer in linear, ops.activated(linear, "silu", gated=True):
+            layer(empty(tokens, HIDDEN, dtype=ops.dtype))
+
+
+def quantized(kind: Kind, group_size: int, ops: CudaOps, rounds_inputs: bool = False) -> None:
+    for outputs in OUTPUTS:
+        codes, scales = empty(outputs, HIDDEN).byte(), empty(outputs, HIDDEN // group_size)
+        groups = even_groups(HIDDEN, group_size, torch.device("cpu"))
+        matrix = Quantized(kind, codes, scales, scales.byte(), groups, rounds_inputs)
+        linear = ops.quantized_linear(matrix, None)
+        for tokens in TOKEN_COUNTS:
+            linear(empty(tokens, HIDDEN, dtype=ops.dtype))
+
+
+def attention(dim: int, ops: CudaOps, biased: bool = False) -> None:
+    heads, tokens = Heads(32, 8, dim), 64
+    scoring = Scoring(0.1, 100, ScoreBias("table", empty(32, 257))) if biased else Scoring(0.1)
+    queries = empty(tokens, heads.query * dim, dtype=ops.dtype)
+    cache = empty(16, 2, heads.kv, ops.block_size, dim, dtype=ops.dtype)
+    attend = ops.attention(heads, Limits(tokens, tokens, 4096))
+    attend(queries, cache, empty(tokens).int(), scoring)
+
+
+def small_kernels(ops: CudaOps) -> None:
+    x, ints = empty(16, HIDDEN, dtype=ops.dtype), empty(16).int()
+    norm, logits = Norm(x[0], None, 1e-5), empty(16, 128256, dtype=ops.dtype)
+    cache = empty(16, 2, 8, ops.block_size, 128, dtype=ops.dtype)
+    ops.take(x, ints)
+    ops.put_tokens(ints, ints, ints, 1000)
+    ops.norm(x, x, norm)
+    ops.activate(x, "silu", gated=True)
+    ops.rotate_and_cache(x, cache, ints, ints, empty(4096, 128), (norm, norm))
+    ops.sample(logits, empty(16, len(DRAW)).int())
+    ops.logprobs(logits, ints, 5, 128000)
+
+
+JOBS: dict[str, Callable[[CudaOps], None]] = {
+    "dense": dense,
+    "int4": partial(quantized, "int4", 128),
+    "nf4": partial(quantized, "nf4", 64),
+    "int8": partial(quantized, "int8", 32),  # the most bytes for each weight
+    "fp8": partial(quantized, "fp8", HIDDEN, rounds_inputs=True),
+    **{f"attention-{dim}": partial(attention, dim) for dim in (64, 128, 256)},
+    **{f"biased-attention-{dim}": partial(attention, dim, biased=True) for dim in (64, 128, 256)},
+    "small": small_kernels,
+}
+
+
+def compile_job(job: str, capability: int, dtype: torch.dtype) -> list[Any]:
+    """Every launch becomes a compilation, for a driver that only names its target."""
+    driver, run, kernels = mock.Mock(), triton.JITFunction.run, {}
+    driver.get_current_device.return_value = capability  # Triton keeps kernels by device
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+
+    def compile_only(function: Any, *args: Any, **options: Any) -> None:
+        kernel = run(function, *args, **options | {"warmup": True})
+        kernels[kernel.hash] = kernel
+
+    chip = Chip.with_capability(capability // 10, *CARDS[capability])
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        JOBS[job](CudaOps(torch.device("meta"), dtype, chip))
+    return list(kernels.values())
+
+
+def arithmetic(kernel: Any) -> str:
+    """Its tensor core instructions, and how many neighbouring inputs a thread gives them."""
+    instructions = re.findall(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)\b", kernel.asm["ptx"])
+    widths = re.findall(r"kWidth = \d+", kernel.asm["ttgir"])
+    return ", ".join(sorted({*instructions, *widths}))
+
+
+def check(job: str, capability: int, dtype: torch.dtype) -> bool:
+    kernels, passed = compile_job(job, capability, dtype), True
+    for kernel in kernels:
+        needs = kernel.metadata
+        fits = needs.shared <= CARDS[capability][1]
+        fits &= (needs.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
+        passed &= fits
+        print(
+            f"sm_{capability} {job} {kernel.name}: {needs.num_stages} stages, {needs.shared} bytes,"
+            f" {'fits' if fits else 'TOO LARGE'}; {arithmetic(kernel)}",
+            flush=True,
+        )
+    # On Hopper, the GPU tests show that wgmma and mma agree.
+    if capability != 90 and len(set(map(arithmetic, kernels)) - {""}) > 1:
+        print(f"sm_{capability} {job}: ITS KERNELS MAY SUM DIFFERENTLY")
+        return False
+    return passed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chips", nargs="+", type=int, choices=CARDS, default=list(CARDS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    asked = parser.parse_args()
+    dtype = getattr(torch, asked.dtype)
+    results = [check(job, capability, dtype) for capability in asked.chips for job in asked.jobs]
+    sys.exit(not all(results))
