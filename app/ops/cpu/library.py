@@ -43,12 +43,12 @@ def load_kernels() -> ctypes.CDLL:
 @cache
 def _load(compiler: str) -> ctypes.CDLL:
     # Every 64-bit Arm has NEON, which is all that the kernels use there.
-    native = ["-march=native"] if platform.machine() in ("x86_64", "AMD64") else []
+    native = ["-march=native"] if platform.machine() == "x86_64" else []
     command = [*shlex.split(compiler), *FLAGS, *native]
     name = f"cpu-{_fingerprint(command)}.so"
-    with suppress(OSError):  # absent or damaged, or there is nowhere to keep it
+    with suppress(OSError):  # there may be nowhere to keep it
         folder = _cache_folder()
-        with suppress(OSError):
+        if _is_whole(folder / name):
             return _open(folder / name)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -78,8 +78,17 @@ def _build(command: list[str], scratch: Path) -> Path:
 
     with ThreadPoolExecutor() as threads:
         objects = list(threads.map(compile_one, sorted(SOURCES.glob("*.c"))))
-    _run([*command, "-shared", *objects, "-lm", "-o", str(scratch / "kernels.so")])
-    return scratch / "kernels.so"
+    library = scratch / "kernels.so"
+    _run([*command, "-shared", *objects, "-lm", "-o", str(library)])
+    code = library.read_bytes()
+    library.write_bytes(code + hashlib.sha256(code).digest())  # the loader ignores what follows
+    return library
+
+
+def _is_whole(library: Path) -> bool:
+    """The loader does not check: a library that was cut short kills the process with SIGBUS."""
+    content = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def _run(command: list[str]) -> str:

@@ -17,6 +17,10 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from .triton_cache import CheckedCache
+
+triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or CheckedCache
+
 _compiling: ContextVar[dict[int, Any] | None] = ContextVar("compiling", default=None)
 
 
