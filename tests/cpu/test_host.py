@@ -7,12 +7,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 from tailrace.ops.cpu import CpuOps, library
+from tailrace.ops.cpu.cgroups import available_memory
 from tailrace.ops.cpu.memory import empty
 from tailrace.ops.cpu.threads import thread_count
 from tailrace.ops.reference import ReferenceOps
@@ -86,14 +88,16 @@ def test_the_library_is_built_once_and_again_when_it_must_be(tmp_path):
     [built] = (cache / "tailrace").iterdir()
     written = built.stat().st_mtime_ns
     assert (load(), built.stat().st_mtime_ns) == (1, written)
-    built.write_bytes(b"damaged")
-    assert load() == 1
+    whole = built.read_bytes()
+    for damaged in b"", whole[:4096], whole[:4096].ljust(len(whole), b"\0"):
+        built.write_bytes(damaged)
+        assert load() == 1
+        assert built.read_bytes() != damaged
     source.write_text("int version(void) { return 2; }")
     assert load() == 2
     assert load(home=source) == 2  # no folder can be made there
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the state of each thread")
 def test_threads_sleep_when_there_is_no_work():
     linear = CpuOps(CPU, torch.float32, 4).linear(torch.ones(512, 512), None)
     assert linear(torch.ones(1, 512)).eq(512).all()
@@ -114,6 +118,12 @@ def test_callers_on_several_threads_do_not_disturb_each_other():
 
     with ThreadPoolExecutor(3) as callers:
         assert all(callers.map(is_right, range(2000)))
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n" if text else "")
 
 
 V1, V2 = "3:cpu,cpuacct:/pod/box\n2:memory:/other", "0::/pod/box"
@@ -147,14 +157,46 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     ],
 )
 def test_the_thread_count(cpus, ranks, groups, files, wanted, tmp_path, monkeypatch):
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)), raising=False)
+    write_files(tmp_path, files | {"proc/self/cgroup": groups})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert thread_count(ranks, tmp_path) == wanted
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert thread_count(ranks, tmp_path) == 5
+
+
+def v2_memory(group, limit, used, high="max"):
+    stat = "anon 1\nfile 90\nshmem 60\ninactive_file 20\nactive_file 10"
+    files = {"max": limit, "high": high, "current": used, "stat": stat}
+    return {f"sys/fs/cgroup/{group}/memory.{name}": text for name, text in files.items()}
+
+
+def v1_memory(group, limit, used):
+    stat = "inactive_file 1\ntotal_cache 90\ntotal_inactive_file 20\ntotal_active_file 10"
+    files = {"limit_in_bytes": limit, "usage_in_bytes": used, "stat": stat}
+    return {f"sys/fs/cgroup/memory/{group}/memory.{name}": text for name, text in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "wanted"),
+    [
+        ("", {}, 5000),
+        (V2, v2_memory("pod/box", "max", 400), 5000),
+        (V2, v2_memory("pod/box", 9000, 400), 5000),
+        (V2, v2_memory("pod/box", 1000, 400), 630),
+        (V2, v2_memory("pod/box", 1000, 400, high=800), 430),
+        (V2, v2_memory("pod/box", 1000, 400, high=300), 0),
+        (V2, v2_memory("pod/box", 1000, 400) | v2_memory("pod", 2000, 1900), 130),
+        ("0::/", v2_memory(".", 1000, 400), 630),
+        (V1, v1_memory("other", 2**63 - 4096, 400), 5000),
+        (V1, v1_memory("other", 1000, 400) | v1_memory("pod/box", 100, 90), 630),
+        (V1, v1_memory(".", 1000, 400), 630),  # Docker mounts the container's group as the root
+    ],
+)
+def test_available_memory(groups, files, wanted, tmp_path, monkeypatch):
+    write_files(tmp_path, files | {"proc/self/cgroup": groups})
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
+    assert available_memory(tmp_path) == wanted
 
 
 def test_large_activations_share_memory_only_once_they_are_dropped():

@@ -60,7 +60,7 @@ class CpuOps(Ops):
         torch.set_num_threads(1)
         for linear, following in pairwise(self._linears):
             linear.precede(following)
-        with suppress(AttributeError):  # glibc keeps the memory that loading has freed
+        with suppress(AttributeError):  # only glibc keeps the memory that loading has freed
             ctypes.CDLL(None).malloc_trim(0)
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ class Arena:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._rest):
             memory = mmap.mmap(-1, max(size, _CHUNK), mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # only Linux has them, and not always
+            with suppress(OSError):  # a kernel may be built without them
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[size + -size % _LINE :]
