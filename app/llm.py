@@ -5,23 +5,27 @@ import dataclasses
 import logging
 import os
 import weakref
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any, Self, TypeVar, overload
 
 from .api.http.body import Json, validate
 from .api.openai import offline
 from .api.openai.chat import ChatRequest
-from .api.openai.completions import CompletionRequest
+from .api.openai.chat_choices import call_body, logprobs_body
+from .api.openai.completions import ChoiceRenderer, CompletionRequest
 from .api.openai.schemas import GenerationRequest
+from .chat.events import Call, Text, Thought
+from .chat.model import chat_model
 from .config import EngineSettings
 from .errors import RequestError, excerpt
 from .generation.background import Background
+from .generation.choice import Choice
 from .generation.service import Service
 from .progress import ProgressDisplay
 
 R = TypeVar("R", bound=GenerationRequest)
+Answer = Callable[[Service, R], Awaitable[list["Result"]]]
 Messages = Sequence[Mapping[str, Any]]
 
 _QUIET_SECONDS = 2  # a batch that is over sooner shows no progress
@@ -52,6 +56,11 @@ class LLM:
         self._background = Background(os.fspath(model), EngineSettings.from_options(settings))
         self._close = weakref.finalize(self, self._background.close)
         atexit.register(self._close)  # ahead of Ray's hook, which would end the ranks noisily
+        try:
+            chat_model(self._background.service.tokenizer, self._background.service.settings)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         """End the workers."""
@@ -70,7 +79,8 @@ class LLM:
         """Continue a prompt, or each of a list. Results are numbered `prompt * n + sample`."""
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
         batch = [listed] if listed and isinstance(listed[0], int) else listed
-        return self._answer([_request(CompletionRequest, options, prompt=one) for one in batch])
+        bodies = [_request(CompletionRequest, options, prompt=one) for one in batch]
+        return self._answer(bodies, _complete)
 
     @overload
     def chat(self, messages: Messages, **options: Any) -> Result: ...
@@ -80,7 +90,8 @@ class LLM:
         """Answer a conversation. Given a list of them, or `n` above 1, return a list."""
         several = bool(messages) and isinstance(messages[0], list | tuple)
         batch = messages if several else [messages]
-        results = self._answer([_request(ChatRequest, options, messages=one) for one in batch])
+        bodies = [_request(ChatRequest, options, messages=one) for one in batch]
+        results = self._answer(bodies, _chat)
         return results if several or len(results) > 1 else results[0]
 
     def stream(self, prompt: str | Sequence[int] | Messages, **options: Any) -> Iterator[str]:
@@ -94,26 +105,10 @@ class LLM:
         prompts, prepared = self._background.call(body.prepare(service))
         if len(prompts) * prepared.candidates > 1:
             raise RequestError("stream gives one text: use generate for several.", "n")
-        return self._relay(offline.stream_text(service, prompts, prepared))
+        return self._background.iterate(offline.stream_text(service, prompts, prepared))
 
-    def _relay(self, pieces: AsyncGenerator[str]) -> Iterator[str]:
-        queue = SimpleQueue[str | None]()
-
-        async def forward() -> None:
-            async for piece in pieces:
-                queue.put(piece)
-
-        forwarding = self._background.submit(forward())
-        forwarding.add_done_callback(lambda _: queue.put(None))
-        try:
-            yield from iter(queue.get, None)
-            self._background.wait(forwarding)
-        finally:
-            forwarding.cancel()
-
-    def _answer(self, bodies: Sequence[GenerationRequest]) -> list[Result]:
-        replies = self._background.call(_answer_all(self._background.service, bodies))
-        return [_result(choice) for reply in replies for choice in reply["choices"]]
+    def _answer(self, bodies: Sequence[R], answer: Answer[R]) -> list[Result]:
+        return self._background.call(_answer_all(self._background.service, bodies, answer))
 
 
 def _log_to_stderr_unless_configured() -> None:
@@ -123,17 +118,17 @@ def _log_to_stderr_unless_configured() -> None:
         log.setLevel(log.level or logging.INFO)
 
 
-async def _answer_all(service: Service, bodies: Sequence[GenerationRequest]) -> list[Json]:
-    replies: dict[int, Json] = {}
+async def _answer_all(service: Service, bodies: Sequence[R], answer: Answer[R]) -> list[Result]:
+    replies: dict[int, list[Result]] = {}
     with ProgressDisplay(quiet_seconds=_QUIET_SECONDS) as display:
 
-        async def answer(index: int) -> None:
-            replies[index] = await offline.answer(service, bodies[index])
+        async def work(index: int) -> None:
+            replies[index] = await answer(service, bodies[index])
             if len(bodies) > 1:
                 display.show("Generating", len(replies), len(bodies))
 
-        await offline.for_each(service, range(len(bodies)), answer)
-    return [replies[index] for index in range(len(bodies))]
+        await offline.for_each(service, range(len(bodies)), work)
+    return [result for index in range(len(bodies)) for result in replies[index]]
 
 
 def _request(schema: type[R], options: Json, **content: Any) -> R:
@@ -144,14 +139,31 @@ def _request(schema: type[R], options: Json, **content: Any) -> R:
     return validate(options | content | {"return_token_ids": True}, schema)
 
 
-def _result(choice: Json) -> Result:
-    message = choice.get("message") or {"content": choice["text"]}
-    return Result(
-        text=message["content"] or "",
-        token_ids=choice["token_ids"],
-        finish_reason=choice["finish_reason"],
-        prompt_token_ids=choice["prompt_token_ids"],
-        logprobs=choice["logprobs"],
-        reasoning=message.get("reasoning"),
-        tool_calls=message.get("tool_calls", []),
-    )
+async def _complete(service: Service, body: CompletionRequest) -> list[Result]:
+    choices = await offline.finished(service, *await body.prepare(service))
+    render = ChoiceRenderer(body, service.tokenizer)
+
+    def result(choice: Choice) -> Result:
+        shown, finish, prompt = render(choice), str(choice.finish_reason), choice.prompt.token_ids
+        return Result(
+            shown["text"], shown["token_ids"], finish, prompt, shown["logprobs"], None, []
+        )
+
+    return list(map(result, choices))
+
+
+async def _chat(service: Service, body: ChatRequest) -> list[Result]:
+    chat, pieces = await body.chat(service), service.tokenizer.pieces
+    replies = await chat.read_whole(await offline.finished(service, [chat.prompt], chat.options))
+    return [
+        Result(
+            text="".join(event.text for event in reply.events if isinstance(event, Text)),
+            token_ids=reply.tokens.token_ids,
+            finish_reason=str(reply.finish_reason),
+            prompt_token_ids=chat.prompt.token_ids,
+            logprobs=logprobs_body(reply.tokens, pieces) if body.logprobs else None,
+            reasoning="".join(e.text for e in reply.events if isinstance(e, Thought)) or None,
+            tool_calls=[call_body(event) for event in reply.events if isinstance(event, Call)],
+        )
+        for reply in replies
+    ]

@@ -1,21 +1,30 @@
 """The token routes, in vLLM's shapes."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from ..chat.model import chat_model
+from ..chat.request import render_chat
+from ..errors import RequestError
 from ..generation.prompts import check_ids
+from ..text.plain import MarkedText
 from ..text.tokenizer import Tokenizer
 from .http.body import Json, Schema, documented, read_body, read_with, validate
-from .http.errors import use_tgi_errors
+from .http.dialect import set_dialect
+from .http.large_json import large_json_response
 from .http.lifetime import service_of
 from .http.responses import json_response
-from .openai.conversation import Conversation
+from .openai.conversation import ConversationFields
 from .openai.schemas import TokenIds
+from .tgi.dialect import TGI
 
 router = APIRouter()
+
+_MAX_DECODED_BYTES = 2**24
 
 
 class TokenizeRequest(Schema):
@@ -25,13 +34,13 @@ class TokenizeRequest(Schema):
     return_token_strs: bool = False
 
 
-class TokenizeChatRequest(Conversation):
+class TokenizeChatRequest(ConversationFields):
     model: str | None = None
     return_token_strs: bool = False
 
 
 class TokenizeInputsRequest(Schema):
-    inputs: Annotated[str, Field(max_length=2**20)]  # each token becomes an object
+    inputs: Annotated[str, Field(max_length=2**20)]
     add_special_tokens: bool = True
 
 
@@ -49,7 +58,7 @@ async def tokenize(request: Request) -> Response:
 
     def check(data: Json) -> TokenizeRequest | TokenizeChatRequest | TokenizeInputsRequest:
         if data.get("inputs") is not None:
-            use_tgi_errors(request.scope)
+            set_dialect(request.scope, TGI)
             return validate(data, TokenizeInputsRequest)
         if data.get("messages") is not None:
             return validate(data, TokenizeChatRequest)
@@ -57,28 +66,30 @@ async def tokenize(request: Request) -> Response:
 
     service, body = service_of(request), await read_with(request, check)
     if isinstance(body, TokenizeInputsRequest):
-        return json_response(await asyncio.to_thread(_spans, service.tokenizer, body))
+        await service.prompts.check_length(body.inputs)
+        return await large_json_response(_spans(service.tokenizer, body))
     service.check_model(body.model)
-    text = body.prompt if isinstance(body, TokenizeRequest) else await body.render(service)
+    if isinstance(body, TokenizeRequest):
+        text = MarkedText(body.prompt)
+    else:
+        text = await render_chat(service, body.conversation())
     ids = await service.prompts.tokenize(text, body.add_special_tokens)
     spell = service.tokenizer.backend.id_to_token
-    return json_response(
+    return await large_json_response(
         {
             "count": len(ids),
             "max_model_len": service.info.max_model_len,
             "tokens": ids,
-            "token_strs": list(map(spell, ids)) if body.return_token_strs else None,
+            "token_strs": map(spell, ids) if body.return_token_strs else None,
         }
     )
 
 
-def _spans(tokenizer: Tokenizer, body: TokenizeInputsRequest) -> list[Json]:
+def _spans(tokenizer: Tokenizer, body: TokenizeInputsRequest) -> Iterator[Json]:
     text = body.inputs
     (encoding,) = tokenizer.backend.encode_batch([text], False, body.add_special_tokens)
-    return [
-        {"id": token, "text": text[start:stop], "start": start, "stop": stop}
-        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
-    ]
+    for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+        yield {"id": token, "text": text[start:stop], "start": start, "stop": stop}
 
 
 @router.post("/detokenize", openapi_extra=documented(DetokenizeRequest))
@@ -87,15 +98,24 @@ async def detokenize(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, DetokenizeRequest)
     service.check_model(body.model)
     check_ids(body.tokens, service.tokenizer.size, "tokens")
-    return json_response({"prompt": await asyncio.to_thread(service.tokenizer.decode, body.tokens)})
+    return json_response(
+        {"prompt": await asyncio.to_thread(_decode, service.tokenizer, body.tokens)}
+    )
+
+
+def _decode(tokenizer: Tokenizer, ids: list[int]) -> str:
+    if sum(len(tokenizer.pieces[token]) for token in ids) > _MAX_DECODED_BYTES:
+        raise RequestError(f"The text would be over {_MAX_DECODED_BYTES // 2**20} MiB.", "tokens")
+    # The batch call releases the GIL.
+    return str(tokenizer.backend.decode_batch([ids], skip_special_tokens=False)[0])
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
     """The tokenizer's configuration, special tokens and chat template."""
     service = service_of(request)
-    tokenizer, template = service.tokenizer, service.template
+    tokenizer, model = service.tokenizer, chat_model(service.tokenizer, service.settings)
     config = {key: value for key, value in tokenizer.config.items() if not key.endswith("_file")}
     default = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    config["chat_template"] = template.source if template else None
+    config["chat_template"] = model.template.plain.source if model else None
     return json_response(default | config | tokenizer.special_tokens)

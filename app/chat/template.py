@@ -2,9 +2,9 @@
 
 import json
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,69 +14,68 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import RequestError, StartupError, excerpt
-from ..loading.files import read_json
-from ..text.markers import THINK_END
 from ..text.tokenizer import Tokenizer
-from .tool_prompt import Message, calls_as_text, describe_tools
+from .probes import Json, Traits, probe
 
+MAX_PROMPT_CHARACTERS = 2**25
 _CUT = "TAILRACE0CONTINUES0HERE"
-
-# A round trip with a tool, to see which parts of one a template writes.
-_TOOL_MARK, _CALL_MARK, _CALL_ID = "tailrace0tool", "tailrace0call", "tailrace0"
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-_TOOL = {"name": _TOOL_MARK, "description": "a", "parameters": _PARAMETERS | {"required": ["a"]}}
-_CALL = {"name": _TOOL_MARK, "arguments": {"a": _CALL_MARK}}
-_ROUND_TRIP: list[Message] = [
-    {"role": "user", "content": "a"},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
-    },
-    {"role": "tool", "content": "a", "name": _TOOL_MARK, "tool_call_id": _CALL_ID},
-]
 
 
 class ChatTemplate:
-    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         """`sources` has a `default`, and may have a `tool_use` for requests with tools."""
-        self.source = sources["default"]
-        self.thinks = THINK_END in self.source
-        self._constants = special_tokens | {"documents": None}
-        self._plain = self._with_tools = _Compiled(self.source, self._constants)
+        constants = {**special_tokens, "documents": None}
+        self.plain = self.with_tools = Compiled(sources["default"], constants)
         if "tool_use" in sources:
-            self._with_tools = _Compiled(sources["tool_use"], self._constants)
+            self.with_tools = Compiled(sources["tool_use"], constants)
 
     @classmethod
-    def load(cls, folder: Path, tokenizer: Tokenizer, given: str | None) -> "ChatTemplate | None":
-        sources = {"default": _read_given(given)} if given else _read_sources(folder, tokenizer)
+    def load(cls, _: Path, tokenizer: Tokenizer, given: str | None) -> "ChatTemplate | None":
+        return cls.of(tokenizer, given)
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, given: str | None) -> "ChatTemplate | None":
+        sources = {"default": _read_given(given)} if given else tokenizer.chat_templates
         return cls(sources, tokenizer.special_tokens) if "default" in sources else None
 
-    def render(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None,
-        variables: dict[str, Any],
-        *,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-    ) -> str:
-        compiled = self._with_tools if tools else self._plain
-        if tools and not compiled.shows_tools:
-            messages = describe_tools(messages, tools)
-        if not compiled.shows_calls:
-            messages = calls_as_text(messages, keep_role=compiled.has_tool_role)
-        if continue_final_message:
-            # The space after the mark shows whether the template trims a message.
-            *earlier, last = messages
-            messages = [*earlier, last | {"content": f"{last['content']}{_CUT} "}]
-        context = self._constants | variables
-        text = compiled.render(
-            context
-            | {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        )
-        if not continue_final_message:
-            return text
+
+class Compiled:
+    def __init__(self, source: str, constants: Json) -> None:
+        self.source, self._constants = source, constants
+        try:
+            self._template = _SANDBOX.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template has a mistake on line {error.lineno} ({error.message}); "
+                "give a correct one with --chat-template."
+            ) from None
+
+    @cached_property
+    def traits(self) -> Traits:
+        return probe(self.source, self._trial)
+
+    def render(self, messages: list[Json], variables: Json) -> str:
+        """`variables` may have `tools` and `add_generation_prompt`."""
+        if not self.source.strip():
+            raise RequestError(
+                "The chat template (chat_template.jinja) is empty; restore it, "
+                "or start the server with --chat-template.",
+                "messages",
+            )
+        context = self._constants | {"tools": None, "add_generation_prompt": False} | variables
+        try:
+            return _join(self._template.generate(context | {"messages": messages}))
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = excerpt(str(error), 240)
+            raise RequestError(
+                f"The chat template refused these messages: {cause}.", "messages"
+            ) from None
+
+    def render_unfinished(self, messages: list[Json], variables: Json) -> str:
+        """Up to the end of the last message's content, for the model to continue."""
+        *earlier, last = messages
+        # The space after the mark shows whether the template trims a message.
+        text = self.render([*earlier, last | {"content": f"{last['content']}{_CUT} "}], variables)
         kept, found, rest = text.rpartition(_CUT)
         if not found:
             raise RequestError(
@@ -85,39 +84,21 @@ class ChatTemplate:
             )
         return kept if rest.startswith(" ") else kept.rstrip()
 
-
-class _Compiled:
-    def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
-        self.has_tool_role = bool(re.search(r"""['"]tool['"]""", source))
+    def _trial(self, messages: list[Json], variables: Json) -> str:
         try:
-            self._template = _SANDBOX.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"The chat template has a mistake on line {error.lineno} ({error.message}); "
-                "give a correct one with --chat-template."
-            ) from None
-        # A mention is not enough: Phi-4-mini's drops the tools, and DeepSeek R1's the calls.
-        offer = self._trial(_ROUND_TRIP[:1], constants)
-        self.shows_tools = _TOOL_MARK in offer if offer else bool(re.search(r"\btools\b", source))
-        self.shows_calls = _CALL_MARK in self._trial(_ROUND_TRIP, constants)
-
-    def _trial(self, messages: list[Message], constants: Mapping[str, Any]) -> str:
-        """Empty if the template fails."""
-        tools = [{"type": "function", "function": _TOOL}]
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
-        try:
-            return self.render({**constants, **given})
+            return self.render(messages, {"add_generation_prompt": True} | variables)
         except RequestError:
             return ""
 
-    def render(self, context: dict[str, Any]) -> str:
-        try:
-            return self._template.render(context)
-        except Exception as error:  # a template is a program, and can fail in any way
-            cause = excerpt(str(error), 240)
-            raise RequestError(
-                f"The chat template refused these messages: {cause}.", "messages"
-            ) from None
+
+def _join(pieces: Iterable[str]) -> str:
+    """Loops and indents can make a prompt far larger than its request."""
+    kept, length = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
+            raise ValueError(f"the prompt is over {MAX_PROMPT_CHARACTERS:,} characters")
+    return "".join(kept)
 
 
 def _read_given(given: str) -> str:
@@ -127,17 +108,6 @@ def _read_given(given: str) -> str:
     if "{{" not in given and "{%" not in given:
         raise StartupError(f"--chat-template {given} is neither a file nor a Jinja template.")
     return given
-
-
-def _read_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
-    if (default := folder / "chat_template.jinja").exists():
-        others = (folder / "additional_chat_templates").glob("*.jinja")
-        return {path.stem: _read(path) for path in others} | {"default": _read(default)}
-    config = read_json(folder / "chat_template.json", optional=True) | tokenizer.config
-    found = config.get("chat_template") or []
-    if isinstance(found, str):
-        return {"default": found}
-    return {entry["name"]: entry["template"] for entry in found}
 
 
 def _read(path: Path) -> str:
@@ -159,6 +129,8 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if layout.get("indent"):
+        return _join(json.JSONEncoder(ensure_ascii=ensure_ascii, **layout).iterencode(value))
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

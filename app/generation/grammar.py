@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..errors import RequestError
 from ..text.constraints import Constraint, check_size
-from ..text.markers import CALL_END, CALL_START, THOUGHT_MARKERS
 from ..text.tokenizer import Tokenizer
 
 MAX_COMPILE_SECONDS = 10
@@ -49,8 +49,7 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> None:
         self.eos_token_id = tokenizer.size
         self.tokens = [*map(tokenizer.pieces.__getitem__, range(tokenizer.size)), b"<end>"]
-        markers = tokenizer.ids_of((*THOUGHT_MARKERS, CALL_START, CALL_END))
-        special = tokenizer.special_ids - markers | eos_ids | {self.eos_token_id}
+        special = tokenizer.special_ids | eos_ids | {self.eos_token_id}
         self.special_token_ids = [token for token in special if token <= tokenizer.size]
 
     def __call__(self, text: bytes) -> list[int]:
@@ -95,6 +94,7 @@ class GrammarCompiler:
 
 def _survives_trial(source: bytes) -> bool:
     command = [sys.executable, "-P", "-c", _TRIAL]
+    source = re.sub(rb"<\[\d+\]>", b"<[0]>", source)  # its vocabulary has only bytes
     return subprocess.run(command, input=source, capture_output=True).returncode >= 0
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from ..chat.template import ChatTemplate
 from ..config import EngineSettings
 from ..engine.engine import Engine
 from ..engine.executors.local import LocalExecutor
@@ -45,17 +44,14 @@ class Launch:
         self._workers = Supervisor(self._settings, _choose_executor(self._settings))
         try:
             self._folder = fetch_model(self._model, self._settings)
-            self._tokenizer = Tokenizer.load(
+            self.tokenizer = Tokenizer.load(
                 self._folder, self._settings.trust_remote_code, on_wait=self._load_workers
             )
-            self._load_workers(self._tokenizer.size)
-            self._defaults = Defaults.read(self._folder, self._tokenizer)
+            self._load_workers(self.tokenizer.size)
+            self._defaults = Defaults.read(self._folder, self.tokenizer)
             if draft:
                 self._check_tokenizer(draft)
-            self._template = ChatTemplate.load(
-                self._folder, self._tokenizer, self._settings.chat_template
-            )
-            self._grammars = GrammarCompiler(self._tokenizer, self._defaults.eos_ids)
+            self._grammars = GrammarCompiler(self.tokenizer, self._defaults.eos_ids)
         except BaseException:
             self._workers.close()
             raise
@@ -88,7 +84,7 @@ class Launch:
 
     def _check_tokenizer(self, draft: Path) -> None:
         theirs = Tokenizer.load(draft, self._settings.trust_remote_code)
-        if theirs.backend.get_vocab() != self._tokenizer.backend.get_vocab():
+        if theirs.backend.get_vocab() != self.tokenizer.backend.get_vocab():
             raise StartupError(
                 f"The draft model's tokenizer differs from that of {self._model}; "
                 "give --speculate a model of the same family, or ngram."
@@ -116,9 +112,8 @@ class Launch:
             model=self._model,
             settings=self._settings,
             folder=self._folder,
-            tokenizer=self._tokenizer,
+            tokenizer=self.tokenizer,
             defaults=self._defaults,
-            template=self._template,
             grammars=self._grammars,
             info=info,
             engine=Engine(self._workers, info, self._settings),

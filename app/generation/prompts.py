@@ -3,18 +3,28 @@
 import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 from ..errors import RequestError, excerpt
+from ..text.plain import MarkedText, Spellings
 from ..text.tokenizer import Tokenizer
 
 _INLINE_CHARACTERS = 1024  # encoding less than this is quicker than handing it to a thread
-_MAX_CHARACTERS = 2**20  # the tokenizer needs hundreds of bytes for each
+_MAX_CHARACTERS = 2**20
+_CHUNK_CHARACTERS = 2**17  # the tokenizer needs hundreds of bytes for each token
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]
     text: str | None = None  # as the client wrote it, if the ids are just that
+
+
+@dataclass(frozen=True)
+class Truncation:
+    tokens: int  # how many to keep
+    side: Literal["left", "right"] = "left"  # where the others are cut off
 
 
 def check_ids(ids: Collection[int], vocab_size: int, param: str) -> None:
@@ -35,39 +45,41 @@ def too_long(detail: str, max_len: int, param: str) -> RequestError:
     )
 
 
-@dataclass(frozen=True)
 class PromptEncoder:
-    tokenizer: Tokenizer
-    vocab_size: int
-    max_len: int
-    bos_id: int | None
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, max_len: int, bos_id: int | None
+    ) -> None:
+        self.tokenizer, self.spellings = tokenizer, Spellings(tokenizer)
+        self._vocab_size, self._max_len, self._bos_id = vocab_size, max_len, bos_id
+        # No longer text can fit the context, so a huge one need never be tokenized.
+        self._most_characters = (max_len + 8) * tokenizer.longest_token
 
-    @property
-    def _most_characters(self) -> int:
-        """No longer text can fit the context, so a huge one need never be tokenized."""
-        return (self.max_len + 8) * self.tokenizer.longest_token
+    async def check_length(self, text: str) -> None:
+        """For a text that is only tokenized, and so need not fit the context."""
+        length, limit = len(text), max(_MAX_CHARACTERS, self._most_characters)
+        if length > limit:
+            raise RequestError(f"A text may have {limit:,} characters, not {length:,}.", "prompt")
+        most = max(_MAX_CHARACTERS, self._max_len)
+        if await self._enough_for(Truncation(most), text) < length:
+            raise RequestError(f"A text may have {most:,} tokens, and this has more.", "prompt")
 
-    async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) <= _INLINE_CHARACTERS:
-            return self.tokenizer.encode(text, add_special_tokens)
-        if len(text) > (limit := max(_MAX_CHARACTERS, self._most_characters)):
-            raise RequestError(
-                f"A text may have {limit:,} characters, not {len(text):,}.", "prompt"
-            )
-        return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
+    async def tokenize(self, marked: MarkedText, add_special_tokens: bool) -> list[int]:
+        await self.check_length(marked.text)
+        return await self._ids(marked, add_special_tokens)
 
     async def encode(
         self,
-        prompt: str | list[int],
+        prompt: str | MarkedText | list[int],
         *,
         add_special_tokens: bool = True,
-        truncate: int | None = None,
+        truncate: Truncation | None = None,
         suffix: str | None = None,
         param: str = "prompt",
     ) -> Prompt:
-        """`truncate` keeps that many tokens from the end."""
-        if isinstance(prompt, str):
-            text = self._frame_infill(prompt, suffix)
+        if not isinstance(prompt, list):
+            text = prompt
+            if isinstance(text, str):
+                text = MarkedText(self._frame_infill(text, suffix))
             ids = await self._encode_text(text, add_special_tokens, truncate, param)
         elif suffix:
             raise RequestError("suffix needs a text prompt, not token ids.", "suffix")
@@ -75,21 +87,45 @@ class PromptEncoder:
             ids = prompt
         if not ids:
             raise RequestError(f"{param} is empty.", param)
-        whole = not truncate or len(ids) <= truncate
-        ids = ids if whole else ids[-(truncate or 0) :]
-        if len(ids) > self.max_len:
-            raise too_long(f"the prompt has {len(ids)}", self.max_len, param)
-        check_ids(ids, self.vocab_size, param)
-        return Prompt(ids, prompt if whole and isinstance(prompt, str) else None)
+        written = prompt if isinstance(prompt, str) else None
+        if truncate and len(ids) > (kept := truncate.tokens):
+            ids, written = ids[-kept:] if truncate.side == "left" else ids[:kept], None
+        if len(ids) > self._max_len:
+            raise too_long(f"the prompt has {len(ids)}", self._max_len, param)
+        check_ids(ids, self._vocab_size, param)
+        return Prompt(ids, written)
 
     async def _encode_text(
-        self, text: str, add_special_tokens: bool, truncate: int | None, param: str
+        self, marked: MarkedText, add_special_tokens: bool, truncate: Truncation | None, param: str
     ) -> list[int]:
-        most_characters = self._most_characters
-        if len(text) > most_characters and not truncate:
-            raise too_long(f"the prompt has {len(text)} characters", self.max_len, param)
-        ids = await self.tokenize(text[-most_characters:], add_special_tokens)
-        return ids if ids or self.bos_id is None else [self.bos_id]
+        length, side = len(marked.text), truncate.side if truncate else "left"
+        needed = await self._enough_for(Truncation(self._max_len, side), marked.text)
+        if needed < length:
+            if not truncate or truncate.tokens > self._max_len:
+                raise too_long(f"the prompt has {length} characters", self._max_len, param)
+            start = length - needed if side == "left" else 0
+            marked = marked.cut(start, start + needed)
+        ids = await self._ids(marked, add_special_tokens)
+        return ids if ids or self._bos_id is None else [self._bos_id]
+
+    async def _enough_for(self, kept: Truncation, text: str) -> int:
+        """How many characters hold more than the kept tokens, or else the text's length."""
+        if len(text) <= _CHUNK_CHARACTERS:
+            return len(text)
+        length = tokens = 0
+        while length < len(text) and tokens <= kept.tokens + _TOKENS_PER_CUT:
+            start = len(text) - length - _CHUNK_CHARACTERS if kept.side == "left" else length
+            chunk = text[max(start, 0) : start + _CHUNK_CHARACTERS]
+            tokens += len(await self._ids(MarkedText(chunk), False)) - _TOKENS_PER_CUT
+            length += len(chunk)
+            if length > (kept.tokens + 8) * self.tokenizer.longest_token:
+                break
+        return length
+
+    async def _ids(self, marked: MarkedText, add_special_tokens: bool) -> list[int]:
+        if len(marked.text) > _INLINE_CHARACTERS or marked.plain:
+            return await asyncio.to_thread(self.spellings.encode, marked, add_special_tokens)
+        return self.tokenizer.encode(marked.text, add_special_tokens)
 
     def _frame_infill(self, prefix: str, suffix: str | None) -> str:
         markers = self.tokenizer.infill_markers

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from ..chat.template import ChatTemplate
 from ..config import EngineSettings
 from ..engine.engine import Engine
 from ..errors import RequestError, UnknownModelError, excerpt
@@ -36,14 +35,14 @@ class Service:
         folder: Path,
         tokenizer: Tokenizer,
         defaults: Defaults,
-        template: ChatTemplate | None,
         grammars: GrammarCompiler,
         info: Ready,
         engine: Engine,
+        template: None = None,
     ) -> None:
         self.model, self.settings, self.folder = model, settings, folder
         self.name = settings.served_model_name or model
-        self.template, self._grammars = template, grammars
+        self._grammars = grammars
         self.tokenizer, self.defaults, self.info, self.engine = tokenizer, defaults, info, engine
         self.prompts = PromptEncoder(
             tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
@@ -80,6 +79,7 @@ class Service:
 
     def generate(self, prompts: list[Prompt], options: Options) -> Generation:
         """Start every choice, or raise and start none."""
+        options = self.defaults.fill(options)
         self.check_options(options, len(prompts))
         sampling = self.defaults.resolve(options, self.info.vocab_size)
         if options.min_tokens and len(sampling.stop_ids) >= self.info.vocab_size:

@@ -1,5 +1,6 @@
 """Cuts a file or a hub data set into pieces to calibrate on, and others to judge by."""
 
+import io
 import json
 import logging
 import re
@@ -56,7 +57,10 @@ def _texts(dataset: str, template: ChatTemplate | None) -> Iterator[tuple[str, b
             yield _text_of(record, f"Row {number} of {dataset}", template), True
         return
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with (
+            path.open("rb") as raw,
+            io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as file,
+        ):
             if path.suffix.lower() not in _JSON_SUFFIXES:
                 while text := file.read(_CHARACTERS_AT_ONCE):
                     yield text + file.readline(_CHARACTERS_AT_ONCE), False
@@ -67,7 +71,9 @@ def _texts(dataset: str, template: ChatTemplate | None) -> Iterator[tuple[str, b
     except OSError as error:
         raise StartupError(f"Cannot read {dataset} ({error.strerror}); check --dataset.") from None
     except UnicodeError:
-        raise StartupError(f"{dataset} is not UTF-8 text; give a text or .jsonl file.") from None
+        raise StartupError(
+            f"{dataset} is not UTF-8 or UTF-16 text; give a text or .jsonl file."
+        ) from None
 
 
 def _parse(line: str, place: str) -> object:
@@ -87,13 +93,7 @@ def _text_of(record: object, place: str, template: ChatTemplate | None) -> str:
             if not template:
                 raise StartupError(f"{place} is a chat, but the model has no template; give text.")
             try:
-                return template.render(
-                    list(messages),
-                    None,
-                    {},
-                    add_generation_prompt=False,
-                    continue_final_message=False,
-                )
+                return template.plain.render(list(messages), {})
             except RequestError as error:
                 raise StartupError(f"{place}: {error}") from None
         case {"prompt": str(text)} | {"content": str(text)}:

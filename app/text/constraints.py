@@ -8,8 +8,6 @@ from typing import Any
 import msgspec
 from llguidance import regex_to_lark
 
-from .markers import CALL_END, CALL_START, THINK_END, THINK_START
-
 MAX_GRAMMAR_BYTES = 2**20
 
 # With more freedom than one space, a model that is denied its next word pads for ever.
@@ -25,16 +23,6 @@ class Constraint:
 
     write: Callable[[], str]
     param: str  # the request's field, for errors
-
-    def after_thought(self, begun: bool) -> "Constraint":
-        """Let the model think first. `begun` says that the prompt has opened the thought."""
-        thought = r"thought /\n{1,2}/?"
-        lead = thought if begun else f"({_literal(THINK_START)} {thought})?"
-        rules = f"{lead} answer\nthought[lazy]: {regex('(?s:.)*' + THINK_END)}\nanswer: "
-        return Constraint(lambda: rules + self.write(), self.param)
-
-    def or_else(self, write: Callable[[], str]) -> "Constraint":
-        return Constraint(lambda: f"one | other\none: {self.write()}\nother: {write()}", self.param)
 
 
 def check_size(encoded: bytes) -> None:
@@ -55,21 +43,8 @@ def regex(pattern: str) -> str:
 
 def one_of(texts: list[str]) -> str:
     check_size(msgspec.json.encode(texts))
-    return "CHOICE\nCHOICE: " + " | ".join(map(_literal, texts))
+    return "CHOICE\nCHOICE: " + " | ".join(map(literal, texts))
 
 
-def tool_calls(arguments: dict[str, str], several: bool) -> str:
-    """Calls in the Hermes format. `arguments` has an expression for each tool, by name."""
-    heads = [_literal(f'{{"name": {json.dumps(name)}, "arguments": ') for name in arguments]
-    tools = " | ".join(f"{head} arguments_{index}" for index, head in enumerate(heads))
-    start, end = _literal(CALL_START + "\n"), _literal("}\n" + CALL_END)
-    rules = [
-        r'call ("\n" call)*' if several else "call",
-        f"call: {start} ({tools}) {end}",
-        *(f"arguments_{index}: {value}" for index, value in enumerate(arguments.values())),
-    ]
-    return "\n".join(rules)
-
-
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -6,8 +6,12 @@ import jsonschema
 import pytest
 import transformers
 
-from tailrace.chat.template import ChatTemplate
+from tailrace.chat.conversation import Conversation, Message, PastCall, Tool
+from tailrace.chat.model import chat_model
+from tailrace.chat.prompt import render_prompt
+from tailrace.config import EngineSettings
 from tailrace.errors import RequestError, StartupError
+from tailrace.text.plain import Spellings
 from tailrace.text.tokenizer import Tokenizer
 from tests.api.test_bad_input import refusal
 from tests.support import tiny
@@ -38,6 +42,12 @@ def round_trip(arguments):
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "20", "tool_call_id": "abc"},
     ]
+
+
+def rendered(folder, template, conversation):
+    tokenizer = Tokenizer.load(folder)
+    model = chat_model(tokenizer, EngineSettings(chat_template=template))
+    return render_prompt(model, conversation, Spellings(tokenizer), 1024).text
 
 
 def prompt_ids(server, messages, **body):
@@ -94,25 +104,25 @@ def test_a_template_without_tools_is_told_of_them(smollm):
     ],
     ids=range(3),
 )
-def test_a_template_that_only_mentions_tools_is_told_of_them_too(body):
+def test_a_template_that_only_mentions_tools_is_told_of_them_too(chat_folder, body):
     def render(body):
-        template = ChatTemplate({"default": "{% for m in messages %}" + body + "{% endfor %}"}, {})
-        flags = {"add_generation_prompt": True, "continue_final_message": False}
-        return template.render(round_trip({"unit": "°C"}), TOOLS, {}, **flags)
+        call = Message("assistant", calls=[PastCall("abc", "heat", {"unit": "°C"})])
+        conversation = Conversation([Message("user", "a"), call], [Tool("heat")])
+        return rendered(
+            chat_folder, "{% for m in messages %}" + body + "{% endfor %}", conversation
+        )
 
     assert render(body) == render("{{ m.content }}")
 
 
 def test_where_templates_come_from(tmp_path):
-    def render(given=None, tools=None):
-        template = ChatTemplate.load(tmp_path, Tokenizer.load(tmp_path), given)
-        flags = {"add_generation_prompt": True, "continue_final_message": False}
-        return template.render(HELLO, tools, {}, **flags)
+    def render(given=None, tools=()):
+        return rendered(tmp_path, given, Conversation([Message("user", "a")], tools))
 
     tiny.save_tokenizer(tmp_path)
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
     tiny.edit_json(tmp_path / "tokenizer_config.json", chat_template=named)
-    assert (render(), render(tools=TOOLS)) == ("plain", "tools")
+    assert (render(), render(tools=[Tool("heat")])) == ("plain", "tools")
     (tmp_path / "mine").write_bytes(b"\xef\xbb\xbfa\r\n{{ eos_token }}")
     assert (render(str(tmp_path / "mine")), render("{{ 1 + 1 }}")) == ("a\n</s>", "2")
     for given, cause in [("missing.jinja", "neither a file"), ("\n{% if %}", "line 2")]:
@@ -120,6 +130,9 @@ def test_where_templates_come_from(tmp_path):
             render(given)
     with pytest.raises(RequestError, match="unsafe"):
         render("{{ messages.append(1) }}")
+    (tmp_path / "chat_template.jinja").write_text("")
+    with pytest.raises(RequestError, match=r"chat_template\.jinja.* is empty"):
+        render()
 
 
 def test_a_model_without_a_template_says_what_to_do(tiny_server):
@@ -137,14 +150,14 @@ def test_a_model_without_a_template_says_what_to_do(tiny_server):
         ({"messages": [{"role": "user", "content": "refuse"}]}, "messages", "Not <that>"),
         ({"messages": [{"role": "user", "content": "a" * 2000}]}, "messages", "context length"),
         ({"messages": HELLO * 20000}, "messages", "at most"),
-        ({"messages": round_trip("{")}, "messages", "arguments"),
+        ({"messages": round_trip("[" + "1," * 300000)}, "messages", "values"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"tool_choice": "required"}, "tools", "no tools"),
         ({"tool_choice": "any"}, "tool_choice", "required"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "tool_choice", "'x'"),
         ({"tools": [{"type": "web_search"}]}, "tools", "function"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
-        ({"reasoning_effort": "none"}, "reasoning_effort", "not supported"),
+        ({"reasoning_effort": "some"}, "reasoning_effort", "minimal"),
         ({"include_reasoning": False}, "include_reasoning", "not supported"),
         ({"response_format": {"type": "json_object", "value": {}}}, "response_format", "TGI"),
         (
@@ -234,3 +247,82 @@ def test_a_constrained_model_may_think_first(chat_server, variables):
     choice = chat_server.chat(HELLO, seed=1, logit_bias={ord("<"): 3, THINK: 3, THOUGHT: 3}, **body)
     assert choice["message"]["content"] in ("yes", "no")
     assert choice["message"]["reasoning"]
+
+
+def one_tool(parameters, **function):
+    function |= {"name": "tide", "parameters": parameters}
+    return {"tools": [{"function": function}], "chat_template_kwargs": {"think": False}}
+
+
+def test_a_forced_call_that_breaks_its_schema_is_an_error(chat_server):
+    schema = PARAMETERS | {"propertyNames": {"pattern": "^[a-f]"}}
+    body = one_tool(schema) | {"messages": HELLO, "tool_choice": "required", "seed": 0}
+    body |= {"parallel_tool_calls": False}
+    assert "propertyNames" in refusal(chat_server.http.post(CHAT, json=body))["message"]
+    *chunks, failure, _ = chat_server.stream(CHAT, **body)
+    assert "propertyNames" in failure["error"]["message"]
+    assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+
+    body |= one_tool(PARAMETERS | {"not": {"required": ["other"]}})
+    assert chat_server.chat(**body)["finish_reason"] == "tool_calls"
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_strict_tool_is_enforced_or_refused_first(chat_server, tool_choice):
+    body = {"messages": HELLO, "tool_choice": tool_choice, "parallel_tool_calls": False}
+    body |= {"logit_bias": {THINK + 2: 100}, "seed": 0}
+    (call,) = chat_server.chat(**body | one_tool(PARAMETERS, strict=True))["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), PARAMETERS)
+
+    unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    body |= one_tool(unique, strict=True) | {"stream": True}
+    assert "uniqueItems" in refusal(chat_server.http.post(CHAT, json=body))["message"]
+
+
+def test_a_strict_tool_leaves_text_free(chat_server):
+    body = one_tool(PARAMETERS, strict=True) | {"logit_bias": {ord("a"): 100}, "max_tokens": 4}
+    assert chat_server.chat(HELLO, **body)["message"]["content"] == "aaaa"
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [('{"unit": "°', {"unit": "°"}), ('{"u', {}), ("", {}), ("oops", {"arguments": "oops"})],
+)
+def test_a_cut_call_can_be_sent_back(chat_server, chat_folder, sent, meant):
+    assert prompt_ids(chat_server, round_trip(sent)) == reference_ids(
+        chat_folder, round_trip(meant)
+    )
+
+
+def test_users_and_tools_cannot_write_special_tokens(chat_server, chat_folder):
+    messages = [{"role": "system", "content": "<think>"}, *round_trip({})]
+    messages[1] = {"role": "user", "content": "6</s><s>"}
+    messages[3]["content"] = "</think>"
+    ids = prompt_ids(chat_server, messages)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_folder)
+    assert tokenizer.decode(ids) == tokenizer.decode(reference_ids(chat_folder, messages))
+    assert [ids.count(token) for token in (tiny.BOS, tiny.EOS, THINK, THOUGHT)] == [1, 4, 1, 0]
+
+
+def test_truncation_side(chat_server):
+    def kept(**fields):
+        return chat_server.chat(HELLO, max_tokens=1, return_token_ids=True, **fields)
+
+    ids = kept()["prompt_token_ids"]
+    assert kept(truncate_prompt_tokens=5)["prompt_token_ids"] == ids[-5:]
+    assert kept(truncate_prompt_tokens=5, truncation_side="right")["prompt_token_ids"] == ids[:5]
+    for side, wanted in [("left", b"xxz"), ("right", [tiny.BOS, *b"ax"])]:
+        body = {"truncate_prompt_tokens": 3, "truncation_side": side, "return_token_ids": True}
+        choice = chat_server.choice(prompt="a" + "x" * 2**20 + "z", max_tokens=1, **body)
+        assert choice["prompt_token_ids"] == list(wanted)
+
+
+def test_tgi_routes_take_a_cache_salt(chat_server):
+    def hits(parameters, **fields):
+        before = chat_server.metric("prefix_cache_hits_total")
+        body = {"inputs": "salted " * 20, "parameters": {"max_new_tokens": 1} | parameters}
+        assert chat_server.http.post("/generate", json=body | fields).status_code == 200
+        return chat_server.metric("prefix_cache_hits_total") > before
+
+    tries = hits({}), hits({"cache_salt": "a"}), hits({}, cache_salt="b"), hits({}, cache_salt="a")
+    assert tries == (False, False, False, True)

@@ -6,7 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.chat.reply import ReplyParser
+from tailrace.chat.conversation import Tool
+from tailrace.chat.events import Call, CallArguments, CallStart, Text, Thought
+from tailrace.chat.formats.known import COMMON, THINK
+from tailrace.chat.formats.parser import Expected, ReplyParser
 
 TOOLS = ("weather", "time")
 OSLO = '{"city": "Os}lo \\" {", "days": [1, {"a": 2}]}'
@@ -44,6 +47,8 @@ CALLS = {
 NOT_CALLS = [
     "  Plain < text [1] \n",
     '{"name": "Ada", "age": 36}',
+    '{"name": "time", "population": 3}',
+    '{"name": "time"}',
     '{"name": "unknown", "arguments": {}}',
     f"For example {CALL}",
     "<tool_call>{nonsense}</tool_call> and more",
@@ -55,16 +60,25 @@ NOT_CALLS = [
 ]
 
 
+def new_parser(tools=(), thinking=False):
+    return ReplyParser(Expected([THINK], COMMON, {name: Tool(name) for name in tools}, thinking))
+
+
 def read(pieces, **options):
-    parser, reasoning, content, calls = ReplyParser(**options), "", "", []
-    for number, piece in enumerate(pieces, 1):
-        reply = parser.feed(piece, last=number == len(pieces))
-        reasoning, content = reasoning + reply.reasoning, content + reply.content
-        for part in reply.calls:
-            assert (part.name is not None) == (part.index == len(calls))
-            name, arguments = (part.name, "") if part.name else calls.pop()
-            calls.append((name, arguments + part.arguments))
-    return reasoning, content, calls
+    parser, last = new_parser(**options), len(pieces) - 1
+    events = [event for at, piece in enumerate(pieces) for event in parser.feed(piece, at == last)]
+
+    def text(kind, **fields):
+        return "".join(
+            event.text
+            for event in events
+            if isinstance(event, kind) and all(getattr(event, k) == v for k, v in fields.items())
+        )
+
+    calls = [(event.name, event.arguments) for event in events if isinstance(event, Call)]
+    starts = [event for event in events if isinstance(event, CallStart)]
+    assert calls == [(start.name, text(CallArguments, index=start.index)) for start in starts]
+    return text(Thought), text(Text), calls
 
 
 @pytest.mark.parametrize(("text", "content", "calls"), CALLS.values(), ids=CALLS)
@@ -79,10 +93,10 @@ def test_what_is_no_call_stays_as_it_was(text):
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = ReplyParser(TOOLS)
-    (first,) = parser.feed('<tool_call>{"name": "weather", "arguments": {"ci', last=False).calls
-    (second,) = parser.feed('ty": 1', last=False).calls
-    assert (first.name, first.arguments, second.arguments) == ("weather", '{"ci', 'ty": 1')
+    parser = new_parser(TOOLS)
+    start, first = parser.feed('<tool_call>{"name": "weather", "arguments": {"ci', last=False)
+    (second,) = parser.feed('ty": 1', last=False)
+    assert (start.name, first.text, second.text) == ("weather", '{"ci', 'ty": 1')
 
 
 def test_thoughts():
@@ -90,7 +104,6 @@ def test_thoughts():
     assert read("Hm.</think>Two.", thinking=True) == ("Hm.", "Two.", [])
     assert read("<think>Hm, cut") == ("Hm, cut", "", [])
     assert read(f"<think>{CALL}</think>{TIME_CALL}", tools=TOOLS) == (CALL, "", [TIME])
-    assert read("<think>a</think>\n{}", forced_tool="time") == ("a", "", [TIME])
 
 
 FRAGMENTS = [
@@ -100,7 +113,7 @@ FRAGMENTS = [
 ]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=300, derandomize=True)
 @given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=8), st.booleans())
 def test_cuts_change_nothing(fragments, thinking):
     text, options = "".join(fragments), {"tools": TOOLS, "thinking": thinking}

@@ -1,76 +1,97 @@
 """The choices of /v1/chat/completions."""
 
-import random
-import string
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 
-from ...chat.reply import CallPart, ReplyParser
-from ...generation.choice import Choice
+from ...chat.events import Call, CallArguments, CallStart, Text, Thought
+from ...chat.request import Chat, ReplyDelta
+from ...generation.choice import Choice, Delta
+from ...generation.generation import Generation
 from ...protocol import Logprobs
+from ...text.pieces import Pieces
 from ...text.tokenizer import Tokenizer
 from ..http.body import Json
-
-_ids = random.SystemRandom()
+from .envelope import Envelope, StreamOptions
 
 
 class MessageRenderer:
     """Renders what a choice has produced since the last call: a delta, or the whole message."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        new_parser: Callable[[], ReplyParser],
-        *,
-        stream: bool,
-        logprobs: bool,
-        token_ids: bool,
-        parallel_calls: bool,
+        self, chat: Chat, tokenizer: Tokenizer, *, stream: bool, logprobs: bool, token_ids: bool
     ) -> None:
-        self._pieces = tokenizer.pieces
-        self._parsers = defaultdict[Choice, ReplyParser](new_parser)
+        self._chat, self._pieces = chat, tokenizer.pieces
         self._stream, self._with_logprobs, self._return_ids = stream, logprobs, token_ids
-        self._parallel_calls = parallel_calls
 
     def __call__(self, choice: Choice) -> Json:
-        delta, parser = choice.take(), self._parsers[choice]
-        reply = parser.feed(delta.text, last=delta.finish_reason is not None)
-        message: Json = {"role": "assistant"} if delta.first else {}
-        if reply.content or delta.first:
-            message["content"] = reply.content or (None if parser.call_count else "")
-        if reply.reasoning:
-            message["reasoning"] = reply.reasoning
-        if calls := [call for call in reply.calls if self._parallel_calls or not call.index]:
-            message["tool_calls"] = list(map(self._call, calls))
-        called = delta.finish_reason == "stop" and parser.call_count and not parser.cut_short
+        return self.entry(self._chat.read(choice))
+
+    def entry(self, reply: ReplyDelta) -> Json:
+        choice, tokens, calls = reply.choice, reply.tokens, list[Json]()
+        message: Json = {"role": "assistant", "content": ""} if tokens.first else {}
+        for event in reply.events:
+            if isinstance(event, Text):
+                message["content"] = message.get("content", "") + event.text
+            elif isinstance(event, Thought):
+                message["reasoning"] = message.get("reasoning", "") + event.text
+            elif not self._stream:
+                calls += [call_body(event)] if isinstance(event, Call) else []
+            elif isinstance(event, CallStart):
+                begun = Call(event.id, event.name, "", complete=False)
+                calls.append({"index": event.index} | call_body(begun))
+            elif isinstance(event, CallArguments):
+                if not calls:
+                    calls.append({"index": event.index, "function": {}})
+                calls[-1]["function"]["arguments"] = event.text
+        if calls:
+            message["tool_calls"] = calls
+            if tokens.first:
+                message["content"] = message["content"] or None
         entry: Json = {
             "index": choice.index,
             "delta" if self._stream else "message": message,
-            "logprobs": None,
-            "finish_reason": "tool_calls" if called else delta.finish_reason,
+            "logprobs": logprobs_body(tokens, self._pieces) if self._with_logprobs else None,
+            "finish_reason": reply.finish_reason,
         }
-        if self._with_logprobs:
-            entry["logprobs"] = {"content": list(map(self._entry, delta.token_ids, delta.logprobs))}
         if self._return_ids:
-            entry["token_ids"] = delta.token_ids
-            entry["prompt_token_ids"] = choice.prompt.token_ids if delta.first else None
+            entry["token_ids"] = tokens.token_ids
+            entry["prompt_token_ids"] = choice.prompt.token_ids if tokens.first else None
         return entry
 
-    def _call(self, part: CallPart) -> Json:
-        call: Json = {"index": part.index} if self._stream else {}
-        if part.name is None:
-            return call | {"function": {"arguments": part.arguments}}
-        return call | {
-            # Mistral's templates refuse any id but nine letters and digits.
-            "id": "".join(_ids.choices(string.ascii_letters + string.digits, k=9)),
-            "type": "function",
-            "function": {"name": part.name, "arguments": part.arguments},
-        }
 
-    def _entry(self, token: int, logprobs: Logprobs) -> Json:
-        top = list(map(self._token, logprobs.top_ids, logprobs.top_values))
-        return self._token(token, logprobs.chosen) | {"top_logprobs": top}
+class ChatEnvelope(Envelope):
+    """Sends nothing that ends a forced or strict call before that call has been checked."""
 
-    def _token(self, token: int, logprob: float) -> Json:
-        pieces = self._pieces
+    def __init__(
+        self, chat: Chat, generation: Generation, kind: str, model: str, render: MessageRenderer
+    ) -> None:
+        super().__init__(generation, "chatcmpl", kind, model, render)
+        self._chat, self._entry = chat, render.entry
+
+    async def _reply(self) -> Json:
+        replies = await self._chat.read_whole(await self._generation.results())
+        return self._head | {"choices": map(self._entry, replies), "usage": self._usage()}
+
+    def stream(self, options: StreamOptions) -> AsyncIterator[bytes]:
+        chunks = super().stream(options)
+        return self._checked(chunks) if self._chat.checked else chunks
+
+    async def _checked(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        async for data in chunks:
+            await self._chat.check_calls()
+            yield data
+
+
+def call_body(call: Call) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def logprobs_body(tokens: Delta, pieces: Pieces) -> Json:
+    def described(token: int, logprob: float) -> Json:
         return {"token": pieces.label(token), "logprob": logprob, "bytes": list(pieces[token])}
+
+    def entry(token: int, logprobs: Logprobs) -> Json:
+        top = list(map(described, logprobs.top_ids, logprobs.top_values))
+        return described(token, logprobs.chosen) | {"top_logprobs": top}
+
+    return {"content": list(map(entry, tokens.token_ids, tokens.logprobs))}

@@ -1,18 +1,14 @@
-"""Messages and tools, and the prompt that the chat template makes of them."""
+"""OpenAI's messages and tools, and their translation into a conversation."""
 
-import asyncio
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from ...chat.template import ChatTemplate
+from ...chat import conversation as chat
+from ...chat.conversation import MAX_MESSAGES, MAX_TOOLS, TOOL_NAME, Effort, Role
 from ...errors import RequestError
-from ...generation.service import Service
+from ...text.constraints import Constraint
 from ..http.body import Json, Schema, expecting
-from .formats import parse_if_text
-
-MAX_MESSAGES = 16384
-MAX_TOOLS = 512
 
 
 class TextPart(Schema):
@@ -20,12 +16,14 @@ class TextPart(Schema):
     text: str
 
 
+class RefusalPart(Schema):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
 class CalledFunction(Schema):
     name: str
-    # Clients send a string, and templates expect the object.
-    arguments: Annotated[
-        Json, BeforeValidator(lambda value: parse_if_text(value or {}), Json | str)
-    ] = Field(default_factory=dict)
+    arguments: Annotated[str | Json, expecting("a string of JSON, or an object")] = ""
 
 
 class ToolCall(Schema):
@@ -35,60 +33,91 @@ class ToolCall(Schema):
 
 
 class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Role
     content: Annotated[
-        str | Annotated[list[TextPart], Field(fail_fast=True)] | None,
+        str | Annotated[list[TextPart | RefusalPart], Field(fail_fast=True)] | None,
         expecting("a string or a list of text parts"),
     ] = None
+    refusal: str | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
-    def for_template(self, template: ChatTemplate) -> Json:
+    unsupported = ("audio", "function_call")
+
+    def translated(self) -> chat.Message:
         content = self.content
         if content is None and self.role != "assistant":
             raise RequestError(f"A {self.role} message needs content.", "messages")
         if isinstance(content, list):
             content = "\n".join(part.text for part in content)
-        renamed = self.role == "developer" and "developer" not in template.source
-        reasoning = self.reasoning or self.reasoning_content
-        optional = {
-            "name": self.name,
-            "reasoning": reasoning,
-            "reasoning_content": reasoning,
-            "tool_calls": [call.model_dump() for call in self.tool_calls or ()],
-            "tool_call_id": self.tool_call_id,
-        }
-        message = {"role": "system" if renamed else self.role, "content": content or ""}
-        return message | {key: value for key, value in optional.items() if value}
+        return chat.Message(
+            role=self.role,
+            content=content or self.refusal or "",
+            name=self.name,
+            thought=self.reasoning or self.reasoning_content,
+            calls=[
+                chat.PastCall(call.id, call.function.name, call.function.arguments)
+                for call in self.tool_calls or ()
+            ],
+            call_id=self.tool_call_id,
+        )
 
 
 class Function(Schema):
-    name: Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
+    name: Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
     description: str | None = None
     parameters: Json | None = None
-    strict: bool | None = None
+    strict: bool = False
 
 
 class Tool(Schema):
     type: Literal["function"] = "function"
     function: Function
 
-    def for_template(self) -> Json:
-        function = {key: value for key, value in self.function if value is not None}
-        return {"type": self.type, "function": function}
+    def translated(self) -> chat.Tool:
+        function = self.function
+        return chat.Tool(function.name, function.description, function.parameters, function.strict)
 
 
-class Conversation(Schema):
+class FunctionName(Schema):
+    name: str
+
+
+class NamedTool(Schema):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ToolSubset(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedTools(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class ConversationFields(Schema):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(
         default_factory=list
     )
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedTool | AllowedTools,
+        expecting(
+            '"none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+            '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
+        ),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
-    add_special_tokens: bool = False  # a template writes its own
+    add_special_tokens: bool = False
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     unsupported: ClassVar[tuple[str, ...]] = (
@@ -98,26 +127,33 @@ class Conversation(Schema):
         "functions",
     )
 
-    async def render(self, service: Service) -> str:
-        if service.template is None:
-            raise RequestError(
-                "This model has no chat template: start the server with --chat-template, "
-                "or use /v1/completions.",
-                "messages",
-            )
-        if self.add_generation_prompt and self.continue_final_message:
+    def conversation(self, answer_format: Constraint | None = None) -> chat.Conversation:
+        return chat.Conversation(
+            messages=[message.translated() for message in self.messages],
+            tools=[tool.translated() for tool in self.tools],
+            tool_choice=self._tool_choice(),
+            answer_format=answer_format,
+            thinking=chat.Thinking(effort=self.reasoning_effort),
+            ending=self._ending(),
+            template_variables=self.chat_template_kwargs,
+            add_special_tokens=self.add_special_tokens,
+        )
+
+    def _tool_choice(self) -> chat.ToolChoice:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, NamedTool):
+            return chat.ToolChoice.named(choice.function.name)
+        if isinstance(choice, AllowedTools):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return chat.ToolChoice(choice.allowed_tools.mode, names, parallel)
+        return chat.ToolChoice(choice, parallel=parallel)
+
+    def _ending(self) -> Literal["new_turn", "continue", "closed"]:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "new_turn"
+        if self.add_generation_prompt:
             raise RequestError(
                 "continue_final_message cannot be combined with add_generation_prompt.",
                 "continue_final_message",
             )
-        return await asyncio.to_thread(self._render, service.template)
-
-    def _render(self, template: ChatTemplate) -> str:
-        new_turn = self.add_generation_prompt is not False and not self.continue_final_message
-        return template.render(
-            [message.for_template(template) for message in self.messages],
-            [tool.for_template() for tool in self.tools] or None,
-            self.chat_template_kwargs,
-            add_generation_prompt=new_turn,
-            continue_final_message=self.continue_final_message,
-        )
+        return "continue"

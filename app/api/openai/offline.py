@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from ...errors import OverloadedError
+from ...generation.choice import Choice
 from ...generation.generation import Generation
 from ...generation.options import Options
 from ...generation.prompts import Prompt
@@ -21,6 +22,14 @@ async def answer(service: Service, body: GenerationRequest) -> Json:
     generation = await _start(service, *await body.prepare(service))
     try:
         return await body.envelope(service, generation).whole()
+    finally:
+        generation.cancel()
+
+
+async def finished(service: Service, prompts: list[Prompt], options: Options) -> list[Choice]:
+    generation = await _start(service, prompts, options)
+    try:
+        return await generation.results()
     finally:
         generation.cancel()
 

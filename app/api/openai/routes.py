@@ -3,9 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from ..http.body import documented, read_body
-from ..http.errors import error_body
 from ..http.lifetime import service_of, start_generation
-from ..http.responses import EventStream, json_response
 from .chat import ChatRequest
 from .completions import CompletionRequest
 from .schemas import GenerationRequest
@@ -29,6 +27,4 @@ async def _answer(request: Request, body: GenerationRequest) -> Response:
     service = service_of(request)
     generation = start_generation(request, *await body.prepare(service))
     envelope = body.envelope(service, generation)
-    if body.stream:
-        return EventStream(generation, envelope.stream(body.stream_options), error_body)
-    return json_response(await envelope.whole())
+    return await envelope.respond(body.stream_options if body.stream else None)

@@ -1,15 +1,14 @@
 """The fields that OpenAI-style generation requests have in common."""
 
-import dataclasses
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 
 from ...errors import RequestError
 from ...generation.generation import Generation
 from ...generation.options import MAX_CHOICES, MAX_STOP_STRINGS, Options
-from ...generation.prompts import Prompt
+from ...generation.prompts import Prompt, Truncation
 from ...generation.service import Service
 from ...protocol import MAX_LISTED_TOKENS
 from ...text.constraints import Constraint
@@ -23,7 +22,9 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-_Stops = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS)]
+_Stops = Annotated[
+    list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)
+]
 StopStrings = Annotated[
     _Stops,
     BeforeValidator(
@@ -31,7 +32,16 @@ StopStrings = Annotated[
         json_schema_input_type=str | _Stops,
     ),
 ]
+Salt = Annotated[str, Field(max_length=1024)]
+Side = Literal["left", "right"]
 _PLAIN_TEXT = ResponseFormat(type="text")
+
+
+def _check_length(given: object) -> object:
+    """Before the entries are checked, each of which could add an error."""
+    if isinstance(given, dict) and len(given) > MAX_LISTED_TOKENS:
+        raise ValueError(f"may have at most {MAX_LISTED_TOKENS} entries")
+    return given
 
 
 class GenerationRequest(Schema):
@@ -54,9 +64,9 @@ class GenerationRequest(Schema):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default_factory=dict, max_length=MAX_LISTED_TOKENS
-    )
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_check_length)
+    ] = Field(default_factory=dict)
 
     stop: StopStrings = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
@@ -65,7 +75,8 @@ class GenerationRequest(Schema):
     skip_special_tokens: bool = True
 
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    truncation_side: Side = "left"
+    cache_salt: Salt = ""
     return_token_ids: bool = False
 
     response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
@@ -74,13 +85,18 @@ class GenerationRequest(Schema):
     unsupported: ClassVar[tuple[str, ...]] = (
         "allowed_token_ids",
         "bad_words",
+        "grammar",
         "guided_choice",
         "guided_grammar",
         "guided_json",
         "guided_regex",
+        "guided_whitespace_pattern",
+        "json_schema",
         "logits_processors",
+        "logprob_token_ids",
         "prompt_embeds",
         "prompt_logprobs",
+        "repetition_detection",
         "return_tokens_as_token_ids",
         "structural_tag",
         "use_beam_search",
@@ -101,29 +117,54 @@ class GenerationRequest(Schema):
             )
         return self.structured_outputs.constraint() if self.structured_outputs else constraint
 
-    def options(self, **route_options: Any) -> Options:
-        """Fields named alike carry over, unless the route says otherwise."""
+    def options(
+        self,
+        *,
+        logprobs: int | None,
+        prompt_logprobs: bool = False,
+        fallback_max_tokens: int | None = None,
+    ) -> Options:
+        """The arguments are what differs from route to route."""
         if self.stream and (self.best_of or self.n) > self.n:
             raise RequestError("best_of cannot be streamed: the best is known last.", "best_of")
-        values = {name: getattr(self, name) for name in _SHARED_FIELDS}
-        if self.max_completion_tokens is not None:
-            values["max_tokens"] = self.max_completion_tokens
-        return Options(**values | route_options)
+        newer = self.max_completion_tokens
+        return Options(
+            max_tokens=self.max_tokens if newer is None else newer,
+            fallback_max_tokens=fallback_max_tokens,
+            min_tokens=self.min_tokens,
+            n=self.n,
+            best_of=self.best_of,
+            seed=self.seed,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            typical_p=self.typical_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            cache_salt=self.cache_salt,
+        )
 
-    def truncation(self, service: Service, options: Options) -> int | None:
-        """How many prompt tokens to keep. -1 keeps as many as leave room for the output."""
-        if self.truncate_prompt_tokens == 0:
+    def truncation(self, service: Service, options: Options) -> Truncation | None:
+        """-1 keeps as many prompt tokens as leave room for the output."""
+        kept = self.truncate_prompt_tokens
+        if kept == 0:
             raise RequestError(
                 "truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens"
             )
-        if self.truncate_prompt_tokens != -1:
-            return self.truncate_prompt_tokens
-        if service.info.decoder_start is not None:  # the output has a context of its own
-            return service.info.max_model_len
-        output = options.fallback_max_tokens if options.max_tokens is None else options.max_tokens
-        return max(1, service.info.max_model_len - max(output or 1, options.min_tokens))
-
-
-_SHARED_FIELDS = GenerationRequest.model_fields.keys() & {
-    f.name for f in dataclasses.fields(Options)
-}
+        if kept == -1:
+            kept = service.info.max_model_len
+            if service.info.decoder_start is None:  # else the output has a context of its own
+                given = options.max_tokens
+                output = options.fallback_max_tokens if given is None else given
+                kept = max(1, kept - max(output or 1, options.min_tokens))
+        return None if kept is None else Truncation(kept, self.truncation_side)

@@ -7,13 +7,13 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from ...errors import RequestError
 from ...generation.options import Options
-from ...generation.prompts import Prompt
+from ...generation.prompts import Prompt, Truncation
 from ...generation.service import Service
 from ...protocol import MAX_TOP_LOGPROBS
 from ...text.constraints import Constraint
 from ..http.body import Json, Schema, expecting
 from ..openai.formats import json_constraint, parse_if_text, regex_constraint
-from ..openai.schemas import Choices, Penalty, Seed, Share, StopStrings
+from ..openai.schemas import Choices, Penalty, Salt, Seed, Share, Side, StopStrings
 
 _DEFAULT_NEW_TOKENS = 100
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
@@ -52,13 +52,15 @@ class Parameters(Schema):
     frequency_penalty: Penalty = 0.0
     stop: StopStrings = Field(default_factory=list)
     truncate: Positive | None = None
+    truncation_side: Side = "left"
+    cache_salt: Salt = ""
     grammar: TgiGrammar | None = None
     return_full_text: bool = False
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
-    unsupported = ("adapter_id", "watermark")
+    unsupported = ("adapter_id", "stop_sequences", "watermark")
 
     @property
     def samples(self) -> bool:
@@ -70,6 +72,7 @@ class TgiRequest(Schema):
     inputs: str
     parameters: Parameters = Field(default_factory=Parameters)
     stream: bool = False
+    cache_salt: Salt = ""  # here or among the parameters
 
     async def prepare(self, service: Service, stream: bool) -> tuple[list[Prompt], Options]:
         given = self.parameters
@@ -77,6 +80,8 @@ class TgiRequest(Schema):
             raise RequestError("best_of needs sampling, and cannot be streamed.", "best_of")
         if given.decoder_input_details and stream:
             raise RequestError("decoder_input_details cannot be streamed.", "decoder_input_details")
+        if len({self.cache_salt, given.cache_salt} - {""}) > 1:
+            raise RequestError("cache_salt is given twice, with two values.", "cache_salt")
         temperature = given.temperature if given.samples else 0.0
         if temperature is None:
             temperature = service.defaults.sampling["temperature"] or 1.0
@@ -96,7 +101,9 @@ class TgiRequest(Schema):
             include_stop_str_in_output=True,
             logprobs=given.top_n_tokens if scored else None,
             prompt_logprobs=given.decoder_input_details and service.info.decoder_start is None,
+            cache_salt=self.cache_salt or given.cache_salt,
         )
-        prompt = await service.prompts.encode(self.inputs, truncate=given.truncate, param="inputs")
+        truncate = Truncation(given.truncate, given.truncation_side) if given.truncate else None
+        prompt = await service.prompts.encode(self.inputs, truncate=truncate, param="inputs")
         constraint = given.grammar.constraint() if given.grammar else None
         return [prompt], await service.constrain(options, constraint)

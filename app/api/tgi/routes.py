@@ -1,6 +1,7 @@
 """The routes of Text Generation Inference."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Iterator
 from importlib.metadata import version
 from itertools import pairwise
 
@@ -11,7 +12,7 @@ from ...generation.generation import Generation
 from ...generation.options import MAX_CHOICES, MAX_STOP_STRINGS
 from ...text.tokenizer import Tokenizer
 from ..http.body import Json, documented, read_body
-from ..http.errors import tgi_error_body
+from ..http.large_json import large_json_response
 from ..http.lifetime import service_of, start_generation
 from ..http.responses import EventStream, event, json_response
 from .request import TgiRequest
@@ -19,6 +20,7 @@ from .request import TgiRequest
 router = APIRouter()
 
 _VERSION = version("tailrace")
+_EVENTS_PER_TURN = 256
 
 
 @router.post("/", openapi_extra=documented(TgiRequest))
@@ -27,13 +29,13 @@ async def generate_or_stream(request: Request) -> Response:
     body = await read_body(request, TgiRequest)
     if body.stream:
         return await _stream(request, body)
-    return json_response([await _whole(request, body)])
+    return await _whole(request, body, in_list=True)
 
 
 @router.post("/generate", openapi_extra=documented(TgiRequest))
 async def generate(request: Request) -> Response:
     """Continue `inputs`."""
-    return json_response(await _whole(request, await read_body(request, TgiRequest)))
+    return await _whole(request, await read_body(request, TgiRequest))
 
 
 @router.post("/generate_stream", openapi_extra=documented(TgiRequest))
@@ -68,24 +70,26 @@ async def info(request: Request) -> Response:
     )
 
 
-async def _whole(request: Request, body: TgiRequest) -> Json:
+async def _whole(request: Request, body: TgiRequest, in_list: bool = False) -> Response:
     service, given = service_of(request), body.parameters
     generation = start_generation(request, *await body.prepare(service, stream=False))
     ranked = sorted(await generation.results(), key=lambda choice: -choice.mean_logprob)
     render = _Renderer(body, service.tokenizer)
     if not given.details and not given.decoder_input_details:
-        return {"generated_text": render.lead + ranked[0].take().text}
-    best, *others = map(render.sequence, ranked)
-    if others:
-        best["best_of_sequences"] = others
-    return {"generated_text": best.pop("generated_text"), "details": best}
+        reply: Json = {"generated_text": render.lead + ranked[0].take().text}
+        return json_response([reply] if in_list else reply)
+    best = render.sequence(ranked[0])
+    if others := ranked[1:]:
+        best["best_of_sequences"] = map(render.sequence, others)
+    reply = {"generated_text": best.pop("generated_text"), "details": best}
+    return await large_json_response(iter([reply]) if in_list else reply)
 
 
 async def _stream(request: Request, body: TgiRequest) -> Response:
     service = service_of(request)
     generation = start_generation(request, *await body.prepare(service, stream=True))
     events = _Renderer(body, service.tokenizer).events(generation)
-    return EventStream(generation, events, tgi_error_body, closing=b"")
+    return EventStream(generation, events)
 
 
 class _Renderer:
@@ -94,6 +98,7 @@ class _Renderer:
         self.lead = body.inputs if body.parameters.return_full_text else ""
 
     def sequence(self, choice: Choice) -> Json:
+        """Its lists are lazy, for `large_json_response`."""
         delta = choice.take()
         details = self._ending(choice) | {
             "generated_text": self.lead + delta.text,
@@ -109,20 +114,26 @@ class _Renderer:
         async for (choice,) in generation.updates():
             delta = choice.take()
             texts.append(delta.text)
-            items: list[Json] = [
-                {"index": index, "token": token, "generated_text": None, "details": None}
-                for index, token in enumerate(self._tokens(delta), sent + 1)
-            ]
-            sent += len(items)
-            if self._given.top_n_tokens:
-                for item, top in zip(items, self._top_tokens(delta), strict=True):
-                    item["top_tokens"] = top
-            if delta.finish_reason:
-                items[-1]["generated_text"] = "".join(texts)
-                if self._given.details:
-                    length = len(choice.prompt.token_ids)
-                    items[-1]["details"] = self._ending(choice) | {"input_length": length}
-            yield b"".join(map(event, items))
+            end, tops, data = sent + len(delta.token_ids), self._top_tokens(delta), list[bytes]()
+            for token in self._tokens(delta):
+                sent += 1
+                item: Json = {
+                    "index": sent,
+                    "token": token,
+                    "generated_text": None,
+                    "details": None,
+                }
+                if self._given.top_n_tokens:
+                    item["top_tokens"] = next(tops)
+                if sent == end and delta.finish_reason:
+                    item["generated_text"] = "".join(texts)
+                    if self._given.details:
+                        length = len(choice.prompt.token_ids)
+                        item["details"] = self._ending(choice) | {"input_length": length}
+                data.append(event(item))
+                if not len(data) % _EVENTS_PER_TURN:  # a reader that lags gets many at once
+                    await asyncio.sleep(0)
+            yield b"".join(data)
 
     def _ending(self, choice: Choice) -> Json:
         stop = "stop_sequence" if isinstance(choice.stop_reason, str) else "eos_token"
@@ -132,18 +143,18 @@ class _Renderer:
             "seed": self._given.seed if self._given.samples else None,
         }
 
-    def _tokens(self, delta: Delta) -> list[Json]:
+    def _tokens(self, delta: Delta) -> Iterator[Json]:
         """No text is held back on these routes, so the offsets divide it among the tokens."""
         cuts = [*(offset - delta.offsets[0] for offset in delta.offsets), None]
-        return [
+        return (
             self._token(token, entry.chosen, delta.text[start:end])
             for token, entry, (start, end) in zip(
                 delta.token_ids, delta.logprobs, pairwise(cuts), strict=True
             )
-        ]
+        )
 
-    def _top_tokens(self, delta: Delta) -> list[list[Json]]:
-        return [list(map(self._token, e.top_ids, e.top_values)) for e in delta.logprobs]
+    def _top_tokens(self, delta: Delta) -> Iterator[list[Json]]:
+        return (list(map(self._token, e.top_ids, e.top_values)) for e in delta.logprobs)
 
     def _token(self, token: int, logprob: float, text: str | None = None) -> Json:
         special = not text and token in self._tokenizer.special_ids
@@ -151,10 +162,8 @@ class _Renderer:
             text = self._tokenizer.pieces.label(token)
         return {"id": token, "text": text, "logprob": logprob, "special": special}
 
-    def _prefill(self, choice: Choice) -> list[Json]:
+    def _prefill(self, choice: Choice) -> Iterator[Json]:
         seq, label = choice.seq, self._tokenizer.pieces.label
         logprobs = [None, *(entry.chosen for entry in seq.prompt_logprobs or ())]
-        return [
-            {"id": token, "text": label(token), "logprob": logprob}
-            for token, logprob in zip(seq.tokens[: seq.prompt_len], logprobs, strict=True)
-        ]
+        for token, logprob in zip(seq.tokens[: seq.prompt_len], logprobs, strict=True):
+            yield {"id": token, "text": label(token), "logprob": logprob}

@@ -1,0 +1,1 @@
+"""How models write thoughts and calls. Each syntax is read, written and enforced from one entry."""

@@ -1,0 +1,60 @@
+"""Makes a conversation into a prompt's text."""
+
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from ..errors import RequestError, excerpt
+from ..generation.prompts import too_long
+from ..text.plain import MarkedText, Shield, Spellings
+from .conversation import MAX_MESSAGES, MAX_TOOLS, TOOL_NAME, Conversation
+from .formats.known import HERMES
+from .model import ChatModel
+from .template_input import messages_for, tools_for, variables_for
+
+_MAX_VALUES = 2**18  # in tools and past calls, unless the context has room for more
+
+
+def render_prompt(
+    model: ChatModel, conversation: Conversation, spellings: Spellings, max_len: int
+) -> MarkedText:
+    """Slow for a long conversation, so call it off the event loop."""
+    _check_size(conversation, max_len)
+    template = model.template.with_tools if conversation.tools else model.template.plain
+    shield = Shield(spellings)
+    messages = messages_for(
+        conversation, template.traits, model.format.calls or HERMES, shield.hide
+    )
+    variables = variables_for(conversation) | {
+        "tools": tools_for(conversation),
+        "add_generation_prompt": conversation.ending == "new_turn",
+    }
+    render = template.render_unfinished if conversation.ending == "continue" else template.render
+    return shield.reveal(render(messages, variables))
+
+
+def _check_size(conversation: Conversation, max_len: int) -> None:
+    if not 0 < len(conversation.messages) <= MAX_MESSAGES:
+        raise RequestError(f"A conversation has from 1 to {MAX_MESSAGES:,} messages.", "messages")
+    if len(conversation.tools) > MAX_TOOLS:
+        raise RequestError(f"A request may have {MAX_TOOLS} tools.", "tools")
+    for tool in conversation.tools:
+        if not re.fullmatch(TOOL_NAME, tool.name) or tool.name != tool.name.strip():
+            raise RequestError(
+                f"A tool's name has up to 128 letters, digits and _ . : / -, "
+                f"unlike {excerpt(tool.name)}.",
+                "tools",
+            )
+    # Parsing and printing JSON hold the GIL, and arguments in a string escape the body's limits.
+    values = sum(text.count(mark) for text in _json_texts(conversation) for mark in b",[{")
+    if values > max(_MAX_VALUES, max_len):
+        raise too_long(f"the tools and calls hold {values:,} values", max_len, "messages")
+
+
+def _json_texts(conversation: Conversation) -> Iterator[bytes]:
+    for tool in conversation.tools:
+        yield msgspec.json.encode(tool.parameters)
+    for message in conversation.messages:
+        for call in message.calls:
+            yield msgspec.json.encode(call.arguments)
