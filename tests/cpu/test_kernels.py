@@ -13,7 +13,7 @@ from tests.quant.matrices import KINDS, LAYOUTS, random_matrix
 from tests.support.draws import FILTERS, draws
 
 REFERENCE = ReferenceOps(torch.device("cpu"), torch.float32)
-HEIGHTS = [*range(1, 15), 16, 25, 37]
+TOKEN_COUNTS = [*range(1, 15), 16, 25, 37]
 
 
 def randn(*shape, dtype=torch.float32):
@@ -31,7 +31,7 @@ def assert_ignores_batch_and_threads(tuned, linear, x):
     for threads in (1, 2, 5):
         tuned(threads=threads)
         assert torch.equal(linear(x), whole)
-        for rows in HEIGHTS:
+        for rows in TOKEN_COUNTS:
             assert torch.equal(linear(x[3 : 3 + rows]), whole[3 : 3 + rows])
 
 

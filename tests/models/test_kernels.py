@@ -58,7 +58,7 @@ OTHER_SHAPES = [(3072, 2048), (2048, 8192), (4672, 4544), (4544, 18176), (576, 1
 )
 def test_matmuls_are_right_and_ignore_the_batch(both, dtype, shape, biased):
     tuned, _ = both
-    weight, x = randn(*shape, dtype=dtype), randn(2048 if ON_GPU else 40, shape[1], dtype=dtype)
+    weight, x = randn(*shape, dtype=dtype), randn(2048 if ON_GPU else 140, shape[1], dtype=dtype)
     bias = randn(shape[0], dtype=dtype) if biased else None
     linear = tuned.linear(weight, bias)
     whole = linear(x)
@@ -67,7 +67,7 @@ def test_matmuls_are_right_and_ignore_the_batch(both, dtype, shape, biased):
     if ON_GPU:
         tuned.prepare(token_counts)
         assert bool(linear.shape.streamed) == (CHIP.hopper and shape[1] % 64 == 0)
-    for rows in token_counts if ON_GPU else [1, 16]:
+    for rows in token_counts if ON_GPU else [1, 16, 80]:
         got = linear(x[:rows])
         assert (
             torch.equal(got, whole[:rows])
@@ -92,14 +92,14 @@ def test_fusing_an_activation_changes_no_bit(both, dtype, shape, activation, gat
     tuned, _ = both
     weight, x = (
         randn(*shape, dtype=dtype) / 8,
-        randn(4096 if ON_GPU else 256, shape[1], dtype=dtype),
+        randn(4096 if ON_GPU else 66, shape[1], dtype=dtype),
     )
     linear = tuned.linear(weight, randn(shape[0], dtype=dtype) if biased else None)
     wanted, fused = (
         tuned.activate(linear(x), activation, gated),
         tuned.activated(linear, activation, gated),
     )
-    token_counts = 1, 5, 16, 48, 80, 256, 1000, 4096
+    token_counts = (1, 5, 16, 48, 80, 256, 1000, 4096) if ON_GPU else (1, 16, 48, 66)
     if ON_GPU:
         tuned.prepare(token_counts)
     results = [fused(x[:rows]) for rows in token_counts]

@@ -1,4 +1,4 @@
-"""Lets Triton's interpreter run the few PTX instructions that the unpacking programs use."""
+"""Lets Triton's interpreter run the few PTX instructions that unpack weights."""
 
 import re
 from types import SimpleNamespace

@@ -77,16 +77,17 @@ def test_the_packed_kernel(interpreted_ops, kind, layout, hopper):
         assert relative_error(linear(x[:rows]), wanted[:rows]) < 2e-3
 
 
-def test_the_fp8_kernel(interpreted_ops):
+def test_the_fp8_kernel(interpreted_ops, monkeypatch):
     """The inputs are FP8 values already, since the interpreter does not round as a GPU does."""
+    monkeypatch.setattr("tailrace.ops.cuda.matmul.fp8._BAND", 2)  # a whole band and a short one
     matrix = random_matrix("fp8", 136, 300, 300, rounds_inputs=True)
-    x = torch.randint(1, 16, (2200, 300)) * (torch.randint(2, (2200, 300)) * 2 - 1.0)
+    x = torch.randint(1, 16, (520, 300)) * (torch.randint(2, (520, 300)) * 2 - 1.0)
     x[:, 0] = 448
-    x, bias = (x / 2 ** torch.randint(6, (2200, 1))).half(), torch.randn(136).half()
+    x, bias = (x / 2 ** torch.randint(6, (520, 1))).half(), torch.randn(136).half()
     linear = interpreted_ops(True).quantized_linear(matrix, bias)
     wanted = x.float() @ matrix.dequantize().T + bias
     assert (
         relative_error(ReferenceOps(CPU, x.dtype).quantized_linear(matrix, bias)(x), wanted) < 1e-3
     )
-    for rows in (1, 20, 2200):
+    for rows in (1, 20, 520):
         assert relative_error(linear(x[:rows]), wanted[:rows]) < 1e-3
