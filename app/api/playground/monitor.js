@@ -43,6 +43,7 @@ export class Monitor {
       this.#modelTrouble = found.error ? this.#describe(found.error) : "";
     }
     this.#modelIsStale = Boolean(outage ?? asOutage(found?.error));
+    if (outage) this.keyRefused = false;
     this.trouble = outage ? this.#describe(outage) : this.#modelTrouble;
     if (!document.hidden) this.#timer = setTimeout(() => this.#poll(), POLL_MS);
     this.#onChange();

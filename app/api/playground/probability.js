@@ -29,8 +29,9 @@ export function inspectTokens(transcript, tip) {
 
   function place() {
     if (!selected) return;
-    const [box, view] = [selected, transcript].map((element) => element.getBoundingClientRect());
-    if (box.bottom < view.top || box.top > view.bottom) return select(null);
+    const box = [...selected.getClientRects()].at(-1); // a token's leading space may end the line before
+    const view = transcript.getBoundingClientRect();
+    if (!box || box.bottom < view.top || box.top > view.bottom) return select(null);
     tip.style.left = `${Math.max(4, Math.min(box.left, view.right - tip.offsetWidth - 4))}px`;
     tip.style.top = `${box.top - tip.offsetHeight - 4}px`;
   }
