@@ -1,1 +1,4 @@
-"""From a hub id or a folder to tensors on a device. Only `hub` and `files` need no torch."""
+"""From a hub id or a folder to tensors on a device.
+
+The front process uses `hub`, `files` and `fingerprint`, which need no torch.
+"""

@@ -2,34 +2,61 @@
 
 import math
 import pickle
+import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import StartupError
-from .files import INDEX_SUFFIX, WEIGHT_FILES, quantizer_weight_file, read_json, shard_names
+from ..errors import StartupError, first_line
+from .files import (
+    ADAPTER_FILE,
+    INDEX_SUFFIX,
+    find_weights,
+    read_json,
+    read_weight_map,
+    weight_files,
+)
 from .model_config import ModelConfig
 
+# Old checkpoints store each layer's causal mask.
+STORED_MASK = re.compile(r"(^|\.)((attn|attention)\.bias|masked_bias|causal_mask)$")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Pages that were read stay resident while their file is open, and opening one parses its whole
+# header. So files stay open until this share of the checkpoint has been read.
+_RESIDENT_SHARE = 1 / 64
+_COMPARED_VALUES = 1024
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weights: Path | None = None) -> None:
+        """`weights` is a weight file or an index, by default the one that transformers picks."""
+        if (folder / ADAPTER_FILE).exists():
+            raise StartupError(
+                f"{folder} holds {ADAPTER_FILE}, and Tailrace does not apply adapters; merge it "
+                "into the weights, or move it away to serve them as they are."
+            )
+        weights = weights or find_weights(folder)
         # A pickled file opens whole. Two stay open, since a layer may straddle two shards.
         self._unpickle = lru_cache(maxsize=2)(_unpickle)
+        self._open_files: dict[Path, Any] = {}
         self._file_of: dict[str, Path] = {}
         self.values = 0  # a word of packed codes counts as one
-        for file in _weight_files(folder):
-            for name, shape in self._shapes_in(file).items():
-                self._file_of[name] = file
-                self.values += math.prod(shape) if len(shape) <= 2 else 0  # not stored masks
+        self.float8: set[str] = set()
+        self.has_stale_copies = False  # in other shards than the index names
+        files = weight_files(weights)
+        self._list_tensors(folder, files, read_weight_map(weights))
         self.names = frozenset(self._file_of)
         self.unread = set(self.names)
+        self._resident_bytes = 0
+        self._resident_limit = _RESIDENT_SHARE * sum(file.stat().st_size for file in files)
+        self._refuse_rival_shards(weights)
 
     def resolve(self, name: str, prefix: str) -> str:
         """With the prefix, if the checkpoint has it that way."""
@@ -37,14 +64,7 @@ class Checkpoint:
 
     def raw(self, name: str) -> Tensor:
         """A view of the file. Copy the part that is needed, then drop it."""
-        if name not in self.names:
-            raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        file = self._file_of[name]
-        if file.suffix == ".safetensors":
-            with safe_open(file, "pt") as opened:
-                tensor: Tensor = opened.get_tensor(name)
-        else:
-            tensor = self._unpickle(file)[name]
+        tensor = self._view(name)
         self.unread.discard(name)
         return tensor
 
@@ -56,41 +76,111 @@ class Checkpoint:
                 f"The tensor {name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
+        if not dtype and name in self.float8:
+            raise unscaled_error(name)
         if tensor.dtype not in ((dtype,) if dtype else _FLOATS):
             raise StartupError(
                 f"The tensor {name} is stored as {tensor.dtype}, which is unsupported."
             )
         return tensor
 
-    def _shapes_in(self, file: Path) -> dict[str, Sequence[int]]:
-        try:
+    def _view(self, name: str) -> Tensor:
+        if name not in self.names:
+            raise StartupError(f"The checkpoint lacks the tensor {name}.")
+        file = self._file_of[name]
+        with _reading(file):
             if file.suffix != ".safetensors":
-                return {name: tensor.shape for name, tensor in self._unpickle(file).items()}
-            with safe_open(file, "pt") as opened:
-                return {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
-        except pickle.UnpicklingError:
-            problem = "it is damaged or holds more than tensors"
-        except (OSError, EOFError, RuntimeError, SafetensorError) as error:
-            problem = (str(error) or "it is empty").splitlines()[0]
-        raise StartupError(f"Cannot read {file} ({problem}); download it again.")
+                return self._unpickle(file)[name]
+            tensor: Tensor = self._open(file).get_tensor(name)
+        self._resident_bytes += tensor.nbytes
+        if self._resident_bytes > self._resident_limit:
+            self._open_files.clear()  # a mapping lasts as long as any view of it
+            self._resident_bytes = 0
+        return tensor
+
+    def _open(self, file: Path) -> Any:
+        if file not in self._open_files:
+            self._open_files[file] = safe_open(file, "pt")
+        return self._open_files[file]
+
+    def _list_tensors(self, folder: Path, files: list[Path], weight_map: dict[str, str]) -> None:
+        copies: dict[str, dict[Path, tuple[Sequence[int], bool]]] = {}
+        for file in files:
+            with _reading(file):
+                for name, shape, is_float8 in self._header(file):
+                    copies.setdefault(name, {})[file] = shape, is_float8
+        for name, found in copies.items():
+            file, *others = found
+            if others:
+                named = folder / weight_map.get(name, "")
+                if named not in found:
+                    raise StartupError(
+                        f"The tensor {name} is in both {file.name} and {others[0].name}, "
+                        "and the index names neither; save the model again."
+                    )
+                file, self.has_stale_copies = named, True
+            self._file_of[name], (shape, is_float8) = file, found[file]
+            self.values += 0 if STORED_MASK.search(name) else math.prod(shape)
+            if is_float8:
+                self.float8.add(name)
+
+    def _header(self, file: Path) -> Iterator[tuple[str, Sequence[int], bool]]:
+        """Each tensor's name and shape, and whether it is float8."""
+        if file.suffix == ".safetensors":
+            opened = self._open(file)
+            for name in opened.offset_keys():
+                stored = opened.get_slice(name)
+                yield name, stored.get_shape(), stored.get_dtype().startswith("F8")
+        else:
+            for name, tensor in self._unpickle(file).items():
+                yield name, tensor.shape, tensor.is_floating_point() and tensor.itemsize == 1
+
+    def _refuse_rival_shards(self, weights: Path) -> None:
+        """Saving in shards leaves an older single file behind, and transformers prefers that."""
+        index = weights.with_name(weights.name + INDEX_SUFFIX)
+        if not index.exists():
+            return
+        shards = weight_files(index)
+        if shards == [weights] or not all(map(Path.exists, shards)):
+            return
+        rival = Checkpoint(weights.parent, index)
+        for name in sorted(self.names & rival.names):
+            ours, theirs = (each._view(name).flatten()[:_COMPARED_VALUES] for each in (self, rival))
+            if not torch.equal(ours.double(), theirs.double()):
+                raise StartupError(
+                    f"{weights} and the shards that {index.name} names differ in {name}; "
+                    "remove whichever is out of date."
+                )
 
 
 def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
     names = {name.replace(".qweight", ".weight") for name in checkpoint.names}  # as families know
     config = ModelConfig(read_json(folder / "config.json"), names)
     config.forbid("pruned_heads")
+    usual = find_weights(folder).name
+    if (named := config.text("transformers_weights", default=usual)) != usual:
+        config.refuse("transformers_weights", named)
     return config
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    for name in WEIGHT_FILES:
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / (name + INDEX_SUFFIX)).exists():
-            return [folder / shard for shard in shard_names(index)]
-    if lone := quantizer_weight_file([file.name for file in folder.iterdir()]):
-        return [folder / lone]
-    raise StartupError(f"{folder} holds no weights: expected {' or '.join(WEIGHT_FILES)}.")
+def unscaled_error(name: str) -> StartupError:
+    return StartupError(
+        f"The tensor {name} is stored as float8, but the checkpoint declares no scale that "
+        "Tailrace can apply to it; check its quantization_config, or use the original model."
+    )
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        problem = "it is damaged or holds more than tensors"
+    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+        problem = first_line(error) if str(error) else "it is empty"
+    else:
+        return
+    raise StartupError(f"Cannot read {file} ({problem}); download it again.")
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Reads a model folder's JSON files, for the front process and the workers alike."""
+"""Finds and reads a model folder's files, for the front process and the workers alike."""
 
 import json
 from collections.abc import Collection
@@ -10,8 +10,13 @@ from ..errors import StartupError
 # Weight files in order of preference; either may be split into shards named by an index.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX_SUFFIX = ".index.json"
-# Where AutoGPTQ and AutoAWQ keep their settings, and the method that each file implies.
-QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Where AutoGPTQ, AutoAWQ and ModelOpt keep their settings, and the method that each file implies.
+QUANTIZER_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+ADAPTER_FILE = "adapter_config.json"
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -28,14 +33,33 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return content
 
 
-def quantizer_weight_file(names: Collection[str]) -> str | None:
-    """AutoGPTQ names its one file after its settings, such as gptq_model-4bit-128g.safetensors."""
+def choose_weights(names: Collection[str]) -> str | None:
+    """Of a folder's files, the one that holds the weights, or their index."""
+    for name in WEIGHT_FILES:
+        for candidate in (name, name + INDEX_SUFFIX):
+            if candidate in names:
+                return candidate
+    # AutoGPTQ names its one file after its settings, such as gptq_model-4bit-128g.safetensors.
     found = [name for name in names if name.endswith(".safetensors") and "/" not in name]
     return found[0] if len(found) == 1 and any(name in names for name in QUANTIZER_FILES) else None
 
 
-def shard_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise StartupError(f"{index} has no weight_map.")
-    return sorted(set(weight_map.values()))
+def find_weights(folder: Path) -> Path:
+    if name := choose_weights([file.name for file in folder.glob("*")]):
+        return folder / name
+    raise StartupError(f"{folder} holds no weights: expected {' or '.join(WEIGHT_FILES)}.")
+
+
+def read_weight_map(weights: Path) -> dict[str, str]:
+    """Each tensor's shard. Empty unless `weights` is an index."""
+    if not weights.name.endswith(INDEX_SUFFIX):
+        return {}
+    match read_json(weights).get("weight_map"):
+        case dict(shards) if shards and all(isinstance(name, str) for name in shards.values()):
+            return shards
+    raise StartupError(f"{weights} has no weight_map from tensors to files.")
+
+
+def weight_files(weights: Path) -> list[Path]:
+    shards = sorted(set(read_weight_map(weights).values()))
+    return [weights.parent / shard for shard in shards] or [weights]

@@ -30,6 +30,10 @@ class ModelConfig:
             self.refuse(key, values)
         return ModelConfig(values, source=f"{key} in {self._source}")
 
+    def text_config(self) -> "ModelConfig":
+        """A model with towers nests the language model's settings."""
+        return self.section("text_config") if self.has("text_config") else self
+
     def size(self, *keys: str, default: int | None = None) -> int:
         value = self._get(int, keys, default)
         if value < 1:

@@ -67,14 +67,14 @@ class Weights:
             if projection.bias:
                 bias = self._stored(f"{projection.name}.bias", projection.outputs)
                 biases += [bias[cut] for cut in cuts]
-        # Modules are usually quantized alike, and then make one product.
+        # Modules are usually quantized alike, and then make one matmul.
         breaks = [at for at in range(1, len(matrices)) if not _alike(*matrices[at - 1 : at + 1])]
-        products = [
-            self._product(matrices[start:stop], biases[start:stop] if with_bias else [])
+        linears = [
+            self._linear(matrices[start:stop], biases[start:stop] if with_bias else [])
             for start, stop in pairwise([0, *breaks, len(matrices)])
         ]
-        product = products[0] if len(products) == 1 else partial(_side_by_side, products)
-        return self._with_input_scales(product, outputs[0][0], inputs)
+        linear = linears[0] if len(linears) == 1 else partial(_side_by_side, linears)
+        return self._with_input_scales(linear, outputs[0][0], inputs)
 
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, tied: bool
@@ -91,10 +91,10 @@ class Weights:
         if tied and len(shards) == 2 and torch.equal(shards[0], shards[1]):
             del shards[1]
         table, *untied = (self._join_matrices([shard], len(rows)) for shard in shards)
-        product = self.ops.linear(untied[0], None) if untied else None
+        linear = self.ops.linear(untied[0], None) if untied else None
         if packed_head:
-            product = self._product([packed_head.select(cut).padded(len(rows))], [])
-        return self.ops.vocabulary(self.group, size, table, product)
+            linear = self._linear([packed_head.select(cut).padded(len(rows))], [])
+        return self.ops.vocabulary(self.group, size, table, linear)
 
     def _cut(
         self, projection: Projection, cuts: list[slice], columns: slice
@@ -112,21 +112,23 @@ class Weights:
         layer = StoredLayer(projection, self._checkpoint, self._prefix, self.ops.device)
         return self._scheme.read(layer) if self._scheme.read else None
 
-    def _with_input_scales(self, product: Linear, projection: Projection, inputs: range) -> Linear:
+    def _with_input_scales(self, linear: Linear, projection: Projection, inputs: range) -> Linear:
         name = next(filter(self.has, awq_activation_scales(projection.name)), None)
         if not name:
-            return product
+            return linear
         scales = self._join([self._stored(name, projection.inputs)[inputs.start : inputs.stop]])
-        return lambda x: product(x / scales)
+        return lambda x: linear(x / scales)
 
-    def _product(self, matrices: Sequence[Tensor | Quantized], biases: list[Tensor]) -> Linear:
+    def _linear(self, matrices: Sequence[Tensor | Quantized], biases: list[Tensor]) -> Linear:
         bias = self._join(biases) if biases else None
         if dense := [matrix for matrix in matrices if isinstance(matrix, Tensor)]:
             return self.ops.linear(self._join_matrices(dense), bias)
         packed = stack([matrix for matrix in matrices if isinstance(matrix, Quantized)])
-        product = self.ops.quantized_linear(packed, bias)
-        self.bytes += product.bytes
-        return product
+        linear = self.ops.quantized_linear(packed, bias)
+        self.bytes += linear.bytes
+        if limit := self._scheme.input_limit:  # which also caps each token's scale
+            return lambda x: linear(x.clamp(-limit, limit))
+        return linear
 
     def _stored(self, name: str, *shape: int) -> Tensor:
         return self._checkpoint.tensor(self._checkpoint.resolve(name, self._prefix), *shape)
@@ -160,8 +162,8 @@ def _alike(first: Tensor | Quantized, second: Tensor | Quantized) -> bool:
     return first.stacks_with(second)
 
 
-def _side_by_side(products: list[Linear], x: Tensor) -> Tensor:
-    return torch.cat([product(x) for product in products], 1)
+def _side_by_side(linears: list[Linear], x: Tensor) -> Tensor:
+    return torch.cat([linear(x) for linear in linears], 1)
 
 
 def _merged(ranges: list[range]) -> list[slice]:

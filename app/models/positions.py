@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..loading.model_config import ModelConfig
+from ..loading.rope_config import rope_type, unscaled_parameters, yarn_attention_factor
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def read_rope(config: ModelConfig, head_dim: int, partial: bool = False) -> Rope
     nested = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
     if not isinstance(nested, dict) or any(isinstance(part, dict) for part in nested.values()):
         config.refuse("rope_scaling" if config.has("rope_scaling") else "rope_parameters", nested)
-    rope = ModelConfig(config.values | nested)
+    rope = ModelConfig(config.values | unscaled_parameters(config) | nested)
     if config.has(key := "original_max_position_embeddings"):  # the one outer key that wins
         rope.values[key] = config.values[key]
     share = rope.number("partial_rotary_factor", default=1.0)
@@ -36,7 +37,7 @@ def read_rope(config: ModelConfig, head_dim: int, partial: bool = False) -> Rope
         config.refuse("partial_rotary_factor", share)
     theta = rope.number("rope_theta", default=10000.0)
     frequencies = 1.0 / theta ** (torch.arange(0, dims, 2).float() / dims)
-    match kind := ModelConfig(nested).text("rope_type", "type", default="default"):
+    match kind := rope_type(ModelConfig(nested)):
         case "default":
             return Rope(frequencies)
         case "linear":
@@ -73,19 +74,17 @@ def _yarn(rope: ModelConfig, frequencies: Tensor, theta: float) -> Rope:
     def pair_with(turns: float) -> float:
         return pairs * math.log(trained / (2 * math.pi * turns), theta)
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first = pair_with(rope.number("beta_fast", default=32.0))
     last = pair_with(rope.number("beta_slow", default=1.0))
     if rope.flag("truncate", default=True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     weight = (torch.arange(pairs) - first) / (last - first or 1e-3)
-
-    strengths = rope.number("mscale", default=0.0), rope.number("mscale_all_dim", default=0.0)
-    magnitude = gain(strengths[0]) / gain(strengths[1]) if all(strengths) else gain(1)
-    magnitude = rope.number("attention_factor", default=magnitude)
+    if (extrapolation := rope.number("extrapolation_factor", default=1.0)) != 1:
+        if not 0 <= extrapolation < 1:
+            rope.refuse("extrapolation_factor", extrapolation)
+        weight = 1 - (1 - weight.clamp(0, 1)) * extrapolation
+    magnitude = yarn_attention_factor(rope, factor)
     return Rope(_slow_down(frequencies, factor, weight), magnitude, int(trained * factor))
 
 

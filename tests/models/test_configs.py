@@ -1,17 +1,18 @@
-"""Where a folder can be read in two ways, it is read as transformers reads it."""
+"""Where a folder can be read in two ways, it is read as its makers meant."""
+
+import math
 
 import pytest
 import transformers
 
+from tests.models.test_checkpoints import assert_serves, both_paths
 from tests.support import tiny
-from tests.support.offline import Offline, logprob_errors
-from tests.support.variants import PROMPTS, VARIANTS, YARN
+from tests.support.offline import Offline
+from tests.support.variants import VARIANTS, YARN, rope
 
 
 def assert_read_alike(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    [output] = Offline(folder).run([PROMPTS[2]], 2, score=True)
-    assert logprob_errors(model, PROMPTS[2], output).max() < 1e-3
+    assert_serves(transformers.AutoModelForCausalLM.from_pretrained(folder), folder)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,32 @@ def test_keys_that_disagree_or_belong_to_another_family(tmp_path, variant, chang
     VARIANTS[variant].save(tmp_path)
     tiny.edit_json(tmp_path / "config.json", **changes)
     assert_read_alike(tmp_path)
+
+
+@both_paths
+@pytest.mark.parametrize(
+    ("extras", "attention_factor"),
+    [
+        ({}, None),
+        ({"attn_factor": 0.8}, 0.8 * (1 + 0.1 * math.log(4))),
+        ({"apply_yarn_scaling": False}, 1.0),
+        ({"apply_yarn_scaling": False, "attn_factor": 1.5}, 1.5),
+    ],
+)
+def test_yarn_added_by_hand_with_vllms_keys(model_type, tmp_path, extras, attention_factor):
+    scaling = {"factor": 4.0, "original_max_position_embeddings": 256}
+    meant = rope("yarn", **scaling, attention_factor=attention_factor)
+    tiny.save(model := tiny.random_model(model_type, **tiny.LLAMA | meant), tmp_path)
+    added = scaling | extras | {"type": "yarn"}
+    tiny.edit_json(tmp_path / "config.json", **rope("default"), rope_scaling=added)
+    assert_serves(model, tmp_path)
+
+
+def test_yarn_without_extrapolation_is_linear(tmp_path):
+    tiny.save(model := tiny.tiny_llama(**rope("linear", factor=4.0)), tmp_path)
+    changes = rope("yarn", factor=4.0, extrapolation_factor=0, attention_factor=1)
+    tiny.edit_json(tmp_path / "config.json", **changes)
+    assert_serves(model, tmp_path)
 
 
 def test_neox_with_the_head_under_its_new_name(tmp_path):

@@ -1,24 +1,138 @@
-"""What the cache can stand in for when the hub fails."""
+"""Downloads from a hub on loopback, and what the cache can stand in for."""
 
+import json
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
 import pytest
 
 from tailrace.config import EngineSettings
 from tailrace.errors import StartupError
-from tailrace.loading import hub
+from tailrace.loading.hub import fetch_model
+from tests.support.hub import Hub
+from tests.support.server import wait_until
+
+INDEX = json.dumps({"weight_map": {"a": "part[1].safetensors", "b": "part2.safetensors"}}).encode()
+NEEDED = {
+    name: name.encode()
+    for name in (
+        *("config.json", "hf_quant_config.json", "part[1].safetensors", "part2.safetensors"),
+        *("tokenizer.json", "tekken.json", "tokenizer.model.v3", "vocab.json", "merges.txt"),
+        "additional_chat_templates/tool_use.jinja",
+    )
+} | {"model.safetensors.index.json": INDEX}
+SPARE = dict.fromkeys(
+    ["pytorch_model.bin", "consolidated.safetensors", "original/tokenizer.model", "model.py"], b"x"
+)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://me:s3cret@127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        hub.push(NEEDED | SPARE)
+        yield hub
+
+
+def fetch():
+    return fetch_model("some/model", EngineSettings())
+
+
+def contents(folder):
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def test_the_needed_files_come_from_one_commit_and_then_from_the_cache(hub, monkeypatch, capfd):
+    def move_the_branch(handler):
+        if "/resolve/" in handler.path:
+            hub.push(dict.fromkeys(NEEDED, b"newer"))
+
+    hub.intercept = move_the_branch
+    folder = fetch()
+    assert contents(folder) == NEEDED
+    assert not capfd.readouterr().err  # progress bars would break a log
+
+    hub.intercept = lambda handler: handler.answer(401)  # as for a private model
+    assert fetch() == folder
+
+    hub.intercept = lambda _: False
+    hub.commits.popitem()
+    hub.requests.clear()
+    assert fetch() == folder
+    assert sum("some/model" in path for _, path in hub.requests) == 1
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert fetch() == folder
+
+
+def test_a_download_that_fails_gives_its_cause_or_the_last_whole_commit(hub):
+    def refuse_weights(handler):
+        return handler.path.endswith(".safetensors") and handler.answer(418)
+
+    first = {"config.json": b"1", "quantize_config.json": b"2", "gptq-4bit.safetensors": b"3"}
+    hub.push(first)
+    hub.intercept = refuse_weights
+    with pytest.raises(StartupError, match=r"could not be downloaded.*418"):
+        fetch()
+    hub.intercept = lambda _: False
+    assert contents(fetch()) == first
+
+    hub.push(first | {"config.json": b"4", "gptq-4bit.safetensors": b"5"})
+    hub.intercept = refuse_weights
+    assert contents(fetch()) == first
 
 
 @pytest.mark.parametrize(
-    "weights", [["model.safetensors"], ["quantize_config.json", "gptq_model-4bit.safetensors"]]
+    ("password", "token", "words"),
+    [
+        ("s3cret", "hf_s3cret", "418"),
+        ("s3cret/s3cret", "hf_s3cret", "percent-encoded"),
+        (None, "hf_s3cret\x0bs3cret", "could not be downloaded"),
+    ],
 )
-def test_a_download_that_was_cut_off_gives_its_cause(weights, tmp_path, monkeypatch):
-    def fill_the_disk(*_, **__):
-        raise OSError(28, "No space left on device")
+def test_no_secret_is_printed(hub, monkeypatch, capfd, caplog, password, token, words):
+    login = f"me:{password}@" if password else ""
+    monkeypatch.setenv("HF_ENDPOINT", f"http://{login}127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setenv("HF_DEBUG", "1")  # the client then logs every request
+    caplog.set_level("DEBUG")
+    hub.intercept = lambda handler: handler.answer(418)
+    with pytest.raises(StartupError, match=words) as raised:
+        fetch()
+    assert "s3cret" not in "".join([str(raised.value), caplog.text, *capfd.readouterr()])
 
-    (config := tmp_path / "config.json").touch()
-    monkeypatch.setattr(hub.hub, "try_to_load_from_cache", lambda *_, **__: str(config))
-    monkeypatch.setattr(hub.hub, "model_info", fill_the_disk)
-    with pytest.raises(StartupError, match="No space left"):
-        hub.fetch_model("some/model", EngineSettings())
-    for name in weights:
-        (tmp_path / name).touch()
-    assert hub.fetch_model("some/model", EngineSettings()) == tmp_path
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_stalled_download_ends_with_its_process_and_leaves_no_part(hub, tmp_path, ending):
+    stalled, over = threading.Event(), threading.Event()
+
+    def stall(handler):
+        if handler.command == "GET" and handler.path.endswith("part2.safetensors"):
+            handler.answer(200, b"part", {"Content-Length": "17"})
+            stalled.set()
+            return over.wait(120)
+
+    hub.intercept = stall
+    script = """
+from tailrace.loading.hub import EngineSettings, fetch_model
+fetch_model("some/model", EngineSettings())
+"""
+    process = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL)
+    try:
+        assert stalled.wait(60)
+        wait_until(lambda: len(list(tmp_path.rglob("*.incomplete"))) == 1)
+        children = psutil.Process(process.pid).children()
+        process.send_signal(ending)
+        assert process.wait(8) == -ending
+        wait_until(lambda: not list(tmp_path.rglob("*.incomplete")), 8)
+        _, alive = psutil.wait_procs(children, 2)
+        assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    finally:
+        over.set()
+        process.kill()

@@ -7,7 +7,7 @@ import torch
 from tailrace.errors import StartupError
 from tests.support import tiny
 from tests.support.offline import Offline
-from tests.support.variants import VARIANTS, edit_tensors
+from tests.support.variants import VARIANTS, edit_tensors, rope
 
 
 def assert_refused(folder, words, **settings):
@@ -23,6 +23,11 @@ def assert_refused(folder, words, **settings):
         ("llama", {"hidden_act": "mish"}, "hidden_act to 'mish'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type to 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "lacks factor"),
+        ("llama", {"rope_scaling": {"factor": 2}}, "lacks rope_type"),
+        ("llama", {"model_type": "granite", "rope_scaling": {"factor": 2}}, "lacks rope_type"),
+        ("llama", rope("default", type="linear", factor=2), "but type to 'linear'"),
+        ("llama", rope("yarn", factor=4, attention_factor=1, attn_factor=2), "attn_factor"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),
         ("llama", {"num_hidden_layers": "two"}, "num_hidden_layers to 'two'"),
@@ -104,9 +109,3 @@ def test_a_pickle_that_is_no_state_dict(tiny_model, tmp_path, content, words):
     (tiny.save(tiny_model, tmp_path) / "model.safetensors").unlink()
     torch.save(content, tmp_path / "pytorch_model.bin")
     assert_refused(tmp_path, words)
-
-
-def test_unused_tensors_are_reported(tiny_model, tmp_path, caplog):
-    tiny.edit_json(tiny.save(tiny_model, tmp_path) / "config.json", num_hidden_layers=1)
-    Offline(tmp_path)
-    assert "no use for 9 tensors" in caplog.text

@@ -40,10 +40,9 @@ def assert_matches(model, folder, pool=None, **settings):
 
 
 @pytest.mark.parametrize("family", foreign.FAMILIES)
-def test_gptq_with_act_order_in_every_family(family, tmp_path, pool, caplog):
+def test_gptq_with_act_order_in_every_family(family, tmp_path, pool):
     model = foreign.gptq(foreign.FAMILIES[family].save(tmp_path), tmp_path, order="shared")
     assert_matches(model, tmp_path, pool)
-    assert "no use for" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -73,14 +72,35 @@ def test_gptq_of_the_head_and_of_only_some_modules(tmp_path, pool):
     assert_matches(model, tmp_path, pool)
 
 
-def test_the_files_that_autogptq_wrote(tmp_path, caplog):
+def test_gptqmodel_with_settings_for_some_modules(tmp_path):
+    def only(*words):
+        return lambda model: (
+            (name, weight)
+            for name, weight in foreign.layer_matrices(model)
+            if any(word in name for word in words)
+        )
+
+    model = foreign.LLAMA.save(tmp_path)
+    foreign.gptq(model, tmp_path, bits=8, size=32, matrices=only("1.mlp.up", "1.self_attn.q"))
+    foreign.gptq(model, tmp_path, size=32, matrices=only("0.mlp.up"))
+    foreign.gptq(model, tmp_path, matrices=only("gate", "down", "v_proj"))
+    dynamic = {
+        r"-:.*\.k_proj": {},
+        r"+:model\.layers\.1\..*(up|q)_proj": {"bits": 8, "group_size": 32},
+        r".*up_proj": {"group_size": 32},
+    }
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "dynamic": dynamic}
+    tiny.edit_json(tmp_path / "config.json", quantization_config=settings)
+    assert_matches(model, tmp_path)
+
+
+def test_the_files_that_autogptq_wrote(tmp_path):
     model = foreign.gptq(foreign.FAMILIES["qwen3"].save(tmp_path), tmp_path)
     tiny.edit_json(tmp_path / "config.json", ["quantization_config"])
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
     edit_tensors(tmp_path, lambda ts: ts | {"model.layers.0.mlp.up_proj.bias": torch.zeros(160)})
     (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-64g.safetensors")
     assert_matches(model, tmp_path, quantize="gptq")
-    assert "no use for" not in caplog.text
 
 
 @pytest.mark.parametrize("family", ["qwen2-window", "falcon-7b", "gpt2"])
@@ -107,12 +127,11 @@ def test_awq_with_scaled_activations(family, name, tmp_path, pool):
         ("nf4-double", "t5"),
     ],
 )
-def test_bitsandbytes(name, family, tmp_path, pool, caplog):
+def test_bitsandbytes(name, family, tmp_path, pool):
     """In these sizes, blocks run on from one row into the next."""
     source, folder = tmp_path / "source", tmp_path / "packed"
     model = foreign.bnb(VARIANTS[family].save(source), source, folder, **BNB[name])
     assert_matches(model, folder, pool)
-    assert "no use for" not in caplog.text
 
 
 def test_the_pickles_that_old_bitsandbytes_wrote(tmp_path):

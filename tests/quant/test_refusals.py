@@ -35,6 +35,8 @@ def folder(tmp_path):
         (GPTQ | {"bits": 8}, r"q_proj.qweight has shape \[12, 96\]"),
         (GPTQ | {"group_size": 0}, "group_size to 0"),
         (GPTQ | {"group_size": 32}, "q_proj.qzeros has shape"),
+        (GPTQ | {"dynamic": {".*up_proj": {"bits": 3}}}, "dynamic.*bits to 3"),
+        (GPTQ | {"dynamic": {"(": {}}}, "sets dynamic to"),
         (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'"),
         (GPTQ | {"quant_method": "awq"}, "q_proj.qweight has shape"),
         (GPTQ | {"quant_method": "awq", "version": "gemv"}, "'gemv'.*GEMM"),

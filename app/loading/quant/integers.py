@@ -1,5 +1,7 @@
 """GPTQ and AWQ checkpoints: integer codes in 32-bit words, with a scale and a zero per group."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,26 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
 def gptq_reader(config: ModelConfig) -> Reader:
+    """GPTQModel's `dynamic` overrides settings by module. The first pattern that matches wins."""
+    dynamic, default = config.section("dynamic"), _gptq_reader(config)
+    rules = []
+    for pattern in dynamic.values:
+        if pattern.startswith("-:"):  # left unquantized, as its tensors show
+            continue
+        try:
+            modules = re.compile(pattern.removeprefix("+:"))
+        except re.error:
+            config.refuse("dynamic", pattern)
+        rules.append((modules, _gptq_reader(dynamic.section(pattern).with_defaults(config.values))))
+
+    def read(layer: StoredLayer) -> Quantized | None:
+        module = layer.name("qweight").removesuffix(".qweight")
+        return next((reader for modules, reader in rules if modules.match(module)), default)(layer)
+
+    return read
+
+
+def _gptq_reader(config: ModelConfig) -> Reader:
     config.forbid("is_marlin_format", "rotation", "adapter")
     bits, group_size = config.size("bits"), _group_size(config, "group_size")
     if bits not in KINDS:
@@ -39,10 +61,6 @@ def gptq_reader(config: ModelConfig) -> Reader:
                     f"The tensor {layer.name('g_idx')} names a group beyond the {count} "
                     "that there are; download the checkpoint again."
                 )
-        if layer.has("bias") and not layer.projection.bias and layer.raw("bias").any():
-            raise StartupError(  # AutoGPTQ stores zeros where the model has no bias
-                f"The checkpoint holds {layer.name('bias')}, but config.json implies no bias there."
-            )
         zeros = _unpack(zeros + _ONES[bits] if version == "gptq" else zeros, bits)
         return Quantized(
             KINDS[bits],

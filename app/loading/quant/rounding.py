@@ -7,7 +7,7 @@ from torch import Tensor
 from ...ops.quantized import FP8_MAX, TABLES, Kind, Quantized, code_values, even_groups, stack
 
 _TABLE_GROUP = 64  # bitsandbytes' block
-_INT8_GROUP = 128  # products keep a scale for this many anyway
+_INT8_GROUP = 128  # the matmuls keep a scale for this many anyway
 _PIECE = 2**24  # weights that are in float32 at once
 
 

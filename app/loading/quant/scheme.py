@@ -9,7 +9,7 @@ from ...ops.quantized import Kind
 from ..files import QUANTIZER_FILES, read_json
 from ..model_config import ModelConfig
 from .bnb import bnb_reader
-from .fp8 import compressed_tensors_reader, fp8_reader
+from .fp8 import Fp8Reader, compressed_tensors_reader, fbgemm_reader, fp8_reader, modelopt_reader
 from .integers import awq_reader, gptq_reader
 from .source import Reader
 
@@ -17,9 +17,10 @@ _READERS: dict[str, Callable[[ModelConfig], Reader]] = {
     "awq": awq_reader,
     "bitsandbytes": bnb_reader,
     "compressed-tensors": compressed_tensors_reader,
-    "fbgemm_fp8": fp8_reader,
+    "fbgemm_fp8": fbgemm_reader,
     "fp8": fp8_reader,
     "gptq": gptq_reader,
+    "modelopt": modelopt_reader,
 }
 ROUNDINGS: dict[str | None, Kind] = {
     "int8": "int8",
@@ -37,6 +38,11 @@ class Scheme:
 
     read: Reader | None = None  # the checkpoint is quantized
     rounding: Kind | None = None  # it is to be quantized while it loads
+
+    @property
+    def input_limit(self) -> float | None:
+        """The magnitude at which a quantized layer's inputs saturate."""
+        return self.read.input_limit if isinstance(self.read, Fp8Reader) else None
 
 
 def choose_scheme(folder: Path, config: ModelConfig, flag: str | None) -> Scheme:
@@ -58,10 +64,16 @@ def choose_scheme(folder: Path, config: ModelConfig, flag: str | None) -> Scheme
 
 
 def stored_settings(folder: Path, config: ModelConfig) -> ModelConfig | None:
-    """config.json's, or else those in the file that older quantizers write beside it."""
+    """config.json's, or else those in the file that some quantizers write beside it."""
     inner = config.section("quantization_config")
+    if not inner.values:
+        inner = config.text_config().section("quantization_config")
+    if not inner.values and (older := config.section("compression_config")).values:
+        return older.with_defaults({"quant_method": "compressed-tensors"})
     if inner.has("quant_method"):
         return inner
+    if inner.has("quant_algo"):
+        return inner.with_defaults({"quant_method": "modelopt"})
     if inner.flag("load_in_4bit") or inner.flag("load_in_8bit"):
         return inner.with_defaults({"quant_method": "bitsandbytes"})
     for name, method in QUANTIZER_FILES.items():

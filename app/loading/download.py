@@ -1,0 +1,140 @@
+"""The process that brings the needed files of a hub model into the cache."""
+
+import contextlib
+import glob
+import json
+import logging
+import os
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import huggingface_hub as hub
+import psutil
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from ..errors import StartupError
+from .files import choose_weights, find_weights, read_weight_map, weight_files
+from .redact import redacted
+
+
+def main() -> None:
+    """Writes lines of [kind, text] to stdout, and last a folder or an error."""
+    logging.disable()
+    warnings.simplefilter("ignore")
+    if not os.isatty(2):
+        disable_progress_bars()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    model, revision, patterns = json.loads(sys.argv[1])
+    try:
+        _report("folder", str(_fetch(model, revision or constants.DEFAULT_REVISION, patterns)))
+    except Exception as error:
+        _report("error", f"{model} {_explain(error, revision)}.")
+    os._exit(0)
+
+
+def _report(kind: str, text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # the parent is gone
+        os.write(1, json.dumps([kind, text]).encode() + b"\n")
+
+
+def _exit_with_parent() -> None:
+    try:
+        os.read(0, 1)
+        for file in psutil.Process().open_files():
+            if file.path.endswith(".incomplete"):  # no later download would resume it
+                Path(file.path).unlink(missing_ok=True)
+    finally:
+        os._exit(1)
+
+
+def _fetch(model: str, revision: str, patterns: list[str]) -> Path:
+    cached = _cached_folder(model, revision)
+    try:
+        return _download(model, revision, patterns, cached)
+    except errors.RevisionNotFoundError:
+        raise
+    except Exception as error:  # offline, refused or cut off: the client raises many types
+        if not cached:
+            raise
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            _report("warning", f"Using the cached {model}, not the hub's ({redacted(error)}).")
+        return cached
+
+
+def _download(model: str, revision: str, patterns: list[str], cached: Path | None) -> Path:
+    if re.search(r"[/?#].*@", constants.ENDPOINT.partition("://")[2]):
+        # The client would take part of the password for a host or a port, and quote it.
+        raise ValueError("the password in HF_ENDPOINT must be percent-encoded")
+    # A silent hub must not hold up a model that is already here.
+    info = hub.model_info(model, revision=revision, timeout=2 if cached else 10)
+    assert info.sha
+    commit, offered = info.sha, {file.rfilename for file in info.siblings or ()}
+    folder = _repository(model) / "snapshots" / commit
+
+    def download(names: Collection[str], what: str) -> None:
+        if missing := [glob.escape(name) for name in names if not (folder / name).exists()]:
+            _report("info", f"Downloading the {what} of {model}.")
+            hub.snapshot_download(model, revision=commit, allow_patterns=missing)
+
+    # The weights come last, so a folder that has them is whole.
+    weights = choose_weights(offered)
+    wanted = {name for name in offered if _matches(name, patterns)}
+    is_index = bool(weights and weights.endswith(".json"))
+    download(wanted | {weights} if weights and is_index else wanted, "settings")
+    if weights and "config.json" in offered:
+        download(set(read_weight_map(folder / weights).values()) or {weights}, "weights")
+        if revision != commit and folder != cached:
+            _point_branch(_repository(model) / "refs" / revision, commit)
+    return folder
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """Unlike the hub's own patterns, a star stays within one folder."""
+    return any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in patterns)
+
+
+def _point_branch(ref: Path, commit: str) -> None:
+    """Only now, so that an update that is cut off leaves the last whole commit in use."""
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        draft = ref.with_name(f"{ref.name}.{os.getpid()}.tmp")
+        draft.write_text(commit)
+        draft.replace(ref)
+
+
+def _repository(model: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *model.split("/")])).absolute()
+
+
+def _cached_folder(model: str, revision: str) -> Path | None:
+    """If it is whole."""
+    config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent.absolute()
+    try:
+        return folder if all(map(Path.exists, weight_files(find_weights(folder)))) else None
+    except StartupError:
+        return None
+
+
+def _explain(error: Exception, revision: str | None) -> str:
+    match error:
+        case errors.HFValidationError():
+            return "is neither a folder nor a hub id such as openai-community/gpt2"
+        case errors.GatedRepoError():
+            return "is gated: accept its terms on the hub, and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"has no revision {revision}; check --revision"
+        case errors.RepositoryNotFoundError():
+            return "is not a folder and not on the hub: check the spelling, or set HF_TOKEN"
+    return (
+        f"is not a folder or in the cache, and could not be downloaded ({redacted(error)}): "
+        "check the spelling, HF_TOKEN and the connection"
+    )
