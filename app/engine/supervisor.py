@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from ..config import EngineSettings
 from ..errors import EngineError, StartupError
-from ..protocol import Failed, Masks, Progress, Ready, Start, StepPlan, StepResult
+from ..loading.fingerprint import Fingerprint, check_unchanged, fingerprint
+from ..protocol import NGRAM, Failed, Masks, Progress, Ready, Start, StepPlan, StepResult
 from .executors.ranks import Executor
 
 log = logging.getLogger(__name__)
@@ -30,10 +31,14 @@ class Supervisor:
         self._began = time.monotonic()
         self._ranks = executor.start_ranks()
         self._watchdog: asyncio.Task[None] | None = None
+        self._first_ready: Ready | None = None
         self._unanswered = self._quiet_ticks = 0
 
     def load(self, folder: Path, tokenizer_size: int) -> None:
         self._start = Start(str(folder), self._settings, tokenizer_size, rank=0, rendezvous="")
+        draft = self._settings.speculate
+        folders = [folder, Path(draft)] if draft and draft != NGRAM else [folder]
+        self._first_files = {each: self._fingerprint(each) for each in folders}
         self._ranks.load(self._start)
 
     async def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
@@ -73,6 +78,7 @@ class Supervisor:
                 self._ranks = self._executor.start_ranks()
                 async with asyncio.timeout(self._load_timeout):
                     await asyncio.to_thread(old.reap)
+                    await asyncio.to_thread(self._check_files)
                     self._ranks.load(self._start)
                     await self._gather_ready(lambda _: None)
                 return
@@ -96,10 +102,30 @@ class Supervisor:
                 case Progress() as progress:
                     on_progress(progress)
                 case Ready() as message:
+                    self._check_hardware(message)
                     ready.append(message)
                 case Failed(message=reason):
                     raise StartupError(reason)
+        await asyncio.to_thread(self._check_files)  # they may have changed during the load
+        await self._ranks.check_copies(self._first_files)
         return max(ready, key=lambda message: message.weight_bytes)
+
+    def _check_hardware(self, ready: Ready) -> None:
+        """Other kernels give other bits: ranks would sample apart, and streams change course."""
+        first = self._first_ready = self._first_ready or ready
+        if (ready.device, ready.dtype) != (first.device, first.dtype):
+            raise StartupError(
+                f"A rank came up on {ready.device} in {ready.dtype}, but an earlier one on "
+                f"{first.device} in {first.dtype}; give every rank the same kind of device."
+            )
+
+    def _check_files(self) -> None:
+        """Open streams must not go on with other weights."""
+        for folder, first in self._first_files.items():
+            check_unchanged(folder, first, self._fingerprint(folder))
+
+    def _fingerprint(self, folder: Path) -> Fingerprint:
+        return fingerprint(folder, with_code=self._settings.trust_remote_code)
 
     async def _watch(self, step_timeout: float) -> None:
         while True:

@@ -1,13 +1,17 @@
 """Collectives across the ranks of one model."""
 
 import os
-import sys
+from datetime import timedelta
 from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
+# A rank waits in a collective while the others load, for which NCCL's ten minutes may be too few.
+# The supervisor notices ranks that die or hang.
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
 class Group:
@@ -41,6 +45,7 @@ class DistributedGroup(Group):
             store=meet(rendezvous, rank, size),
             rank=rank,
             world_size=size,
+            timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if backend == "nccl" else None,
         )
 
@@ -71,8 +76,7 @@ class DistributedGroup(Group):
 
 
 def _meet_on_this_host(path: str, rank: int, size: int) -> Store:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     return FileStore(path, size)
 
 

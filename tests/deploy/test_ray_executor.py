@@ -1,20 +1,21 @@
 """One model on two nodes. The tests share a cluster, and the last ones take it apart."""
 
-import http.server
 import json
 import re
 import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.deploy.cluster import Cluster
+from tests.support.hub import Hub
 from tests.support.server import TAILRACE, Server, read_events, wait_until
+from tests.support.variants import edit_tensors
 from tests.test_command import assert_one_sentence
 
-COMMIT = "c0ffee" * 6 + "0000"
 FLAGS = "--tensor-parallel-size", 2
 BODIES = [
     {"prompt": f"Stream {seed} " * 4, "seed": seed, "max_tokens": 150, "ignore_eos": True}
@@ -69,34 +70,10 @@ def cluster(namespaces, expected):
 
 @pytest.fixture(scope="module")
 def hub(cluster, tiny_folder):
-    """Serves the tiny model as some/tiny, and yields who downloaded what."""
-    downloads = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            if self.path.startswith("/api/"):
-                files = [{"rfilename": file.name} for file in tiny_folder.iterdir()]
-                data = json.dumps({"id": "some/tiny", "sha": COMMIT, "siblings": files}).encode()
-            else:
-                data = (tiny_folder / self.path.rpartition("/")[2]).read_bytes()
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", self.path.rpartition("/")[2])
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            return data
-
-        def do_GET(self):
-            downloads.append((self.client_address[0], self.path))
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer((cluster.head.address, 8080), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield downloads
-        server.shutdown()
+    """Serves the tiny model under any name."""
+    with Hub((cluster.head.address, 8080)) as hub:
+        hub.push({file.name: file.read_bytes() for file in tiny_folder.iterdir()})
+        yield hub
 
 
 def serve_on(cluster, model, **variables):
@@ -113,6 +90,16 @@ def test_a_cluster_that_is_not_there_or_refuses(cluster, tiny_folder):
 def test_a_folder_that_one_node_lacks(cluster, tiny_folder):
     folder = shutil.copytree(tiny_folder, cluster.private / "model")
     assert_one_sentence(serve_on(cluster, folder), f"On the node {cluster.nodes[1].address}")
+
+
+def test_a_node_with_other_weights(cluster, tiny_folder):
+    folder = shutil.copytree(tiny_folder, cluster.private / "stale")
+    raylet = cluster.nodes[1].processes("raylet")[0]
+    theirs = shutil.copytree(folder, Path(f"/proc/{raylet.pid}/root{folder}"))
+    edit_tensors(theirs, lambda tensors: {name: -tensor for name, tensor in tensors.items()})
+    done = serve_on(cluster, folder)
+    assert done.returncode == 1
+    assert f"{cluster.nodes[1].address}, {folder}/model.safetensors differs" in done.stderr
 
 
 def test_the_python_class(cluster, tiny_folder, expected):
@@ -171,7 +158,9 @@ def test_two_nodes_give_what_two_local_ranks_do(cluster, server, expected):
 
 
 def test_each_node_fetches_the_same_commit(cluster, server, hub):
-    assert (cluster.nodes[1].address, f"/some/tiny/resolve/{COMMIT}/model.safetensors") in hub
+    (commit,) = hub.commits
+    path = f"/some/tiny/resolve/{commit}/model.safetensors"
+    assert (cluster.nodes[1].address, path) in hub.requests
 
 
 def test_ranks_listen_on_their_nodes_address_alone(cluster, server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -33,7 +34,8 @@ class _LocalRanks(Ranks):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self._scratch = tempfile.TemporaryDirectory(prefix="tailrace-")
+        # Not a TemporaryDirectory, which a forked child would delete on its exit.
+        self._scratch = tempfile.mkdtemp(prefix="tailrace-")
         self._sockets: list[socket.socket] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._over = threading.Event()
@@ -51,6 +53,7 @@ class _LocalRanks(Ranks):
                     self._processes.append(spawn_worker(theirs.fileno(), logs.are_json()))
         except OSError as error:
             self.kill()
+            self.reap()
             spawned.set_exception(StartupError(f"Cannot start a worker: {error.strerror}."))
         else:
             spawned.set_result(None)
@@ -58,7 +61,7 @@ class _LocalRanks(Ranks):
 
     def load(self, start: Start) -> None:
         """This needs no turn of the event loop."""
-        rendezvous = str(Path(self._scratch.name, "rendezvous"))
+        rendezvous = str(Path(self._scratch, "rendezvous"))
         for rank, channel in enumerate(self._sockets):
             with contextlib.suppress(OSError):  # its reader will report the loss
                 channel.sendall(frame(replace(start, rank=rank, rendezvous=rendezvous)))
@@ -79,7 +82,7 @@ class _LocalRanks(Ranks):
     def reap(self) -> None:
         for process in self._processes:
             process.wait()
-        self._scratch.cleanup()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def _report_loss(self, rank: int) -> None:
         while (code := self._processes[rank].poll()) is None:  # noqa: ASYNC110

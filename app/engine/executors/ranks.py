@@ -6,8 +6,10 @@ import subprocess
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Protocol
 
+from ...loading.fingerprint import Fingerprint
 from ...protocol import HEADER, Failed, FromWorker, Masks, Start, StepPlan, frame, from_worker
 
 _WORKER = __name__.split(".")[0] + ".worker.main"
@@ -35,6 +37,9 @@ class Ranks(ABC):
     @abstractmethod
     async def connect(self) -> None:
         """Call `_attach` for each rank in turn."""
+
+    async def check_copies(self, originals: dict[Path, Fingerprint]) -> None:  # noqa: B027
+        """Raise if ranks on other hosts have loaded other files than these."""
 
     def send(self, message: StepPlan | Masks) -> None:
         data = frame(message)

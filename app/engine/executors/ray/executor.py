@@ -16,7 +16,7 @@ from ....config import EngineSettings
 from ....errors import StartupError, first_line
 from ..ranks import Ranks
 from .host import RankHost
-from .ranks import RayRanks
+from .ranks import Copies, RayRanks
 
 _CONNECT_SECONDS = 10
 
@@ -35,6 +35,7 @@ class RayExecutor:
         # Every rank gets the same number of threads on any node, since results depend on it.
         threads = os.environ.get("OMP_NUM_THREADS", "")
         self._cpus = max(int(threads), 1) if threads.isdecimal() and not self._gpus else 1
+        self._first_copies: Copies = {}
         self._count = settings.tensor_parallel_size
         places = [{"CPU": float(self._cpus), "GPU": float(self._gpus)}] * self._count
         self._group = ray.util.placement_group(places, strategy="PACK")
@@ -53,7 +54,8 @@ class RayExecutor:
             .remote(self._cpus, logs.are_json())
             for index in range(self._count)
         ]
-        return RayRanks(hosts, f"{self._cpus} CPU" + " and 1 GPU" * self._gpus)
+        needs = f"{self._cpus} CPU" + " and 1 GPU" * self._gpus
+        return RayRanks(hosts, needs, self._first_copies)
 
     def close(self) -> None:
         if ray.is_initialized():  # the program may have shut Ray down first

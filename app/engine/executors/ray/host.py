@@ -12,6 +12,7 @@ import ray
 
 from ....config import EngineSettings
 from ....errors import StartupError
+from ....loading.fingerprint import Fingerprint, fingerprint
 from ..ranks import spawn_worker
 from .folders import ModelFolder
 from .gate import admit, listen
@@ -31,6 +32,7 @@ class RankHost:
         self._threads, self._json_logs = threads, json_logs
         self._address = ray.util.get_node_ip_address()
         self._gate = listen(self._address)
+        self._folders: dict[Path, Path] = {}  # this node's, by the front process's
         self._rendezvous: socket.socket | None = None
         self._worker: subprocess.Popen[bytes] | None = None
 
@@ -41,9 +43,14 @@ class RankHost:
 
     def find(self, folder: ModelFolder, settings: EngineSettings) -> Path:
         try:
-            return folder.find_or_fetch(settings)
+            self._folders[folder.path] = folder.find_or_fetch(settings)
         except StartupError as error:
             raise StartupError(f"On the node {self._address}, {error}") from None
+        return self._folders[folder.path]
+
+    def fingerprints(self, with_code: bool) -> dict[Path, Fingerprint]:
+        """Of the folders that `find` has found, under the front process's paths."""
+        return {path: fingerprint(copy, with_code) for path, copy in self._folders.items()}
 
     def open_rendezvous(self) -> str:
         """For rank 0. The URL is one that `DistributedGroup` takes."""

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
 from ....errors import StartupError
+from ....loading.fingerprint import Fingerprint, check_unchanged, first_difference
 from ....protocol import NGRAM, Failed, Start, frame
 from ..ranks import Ranks, describe_exit
 from .folders import ModelFolder
@@ -26,12 +27,17 @@ _SECONDS_BEFORE_WARNING = 15
 _PLACEMENT_SECONDS = 900  # long enough for an autoscaler to add a node
 _STOP_SECONDS = 10  # a lost node never answers
 
+Copies = dict[tuple[str, Path], Fingerprint]  # by node and folder
+
 
 class RayRanks(Ranks):
-    def __init__(self, hosts: list[Any], needs: str) -> None:
-        """`hosts` are handles of RankHost actors, and `needs` says what each has asked Ray for."""
+    def __init__(self, hosts: list[Any], needs: str, first_copies: Copies) -> None:
+        """`hosts` are handles of RankHost actors, and `needs` says what each has asked Ray for.
+
+        `first_copies` outlasts these ranks, and holds each node's files as they were first seen.
+        """
         super().__init__()
-        self._hosts, self._needs = hosts, needs
+        self._hosts, self._needs, self._first_copies = hosts, needs, first_copies
         self._exits: list[asyncio.Future[int]] = []
         self._stopping: list[Any] = []
         self._placed = False
@@ -41,8 +47,9 @@ class RayRanks(Ranks):
 
     async def connect(self) -> None:
         try:
-            places = await self._wait_for_places()
+            places = self._places = await self._wait_for_places()
             starts = await asyncio.gather(*map(self._start_for, self._hosts))
+            await self._read_copies()  # before they load
             rendezvous = await self._hosts[0].open_rendezvous.remote() if places[1:] else ""
             for rank, gpus in enumerate(visible_gpus(places)):
                 place, secret = places[rank], secrets.token_bytes(SECRET_BYTES)
@@ -62,6 +69,19 @@ class RayRanks(Ranks):
                 f"Cannot reach a rank ({error}); let the nodes connect to each other on any port."
             ) from None
         log.info("The ranks are on %s.", ", ".join(place.address for place in places))
+
+    async def check_copies(self, originals: dict[Path, Fingerprint]) -> None:
+        try:
+            nodes = await self._read_copies()
+        except RayError as error:
+            raise _as_startup_error(error) from None
+        for place, copies in zip(self._places, nodes, strict=True):
+            for folder, copy in copies.items():
+                if name := first_difference(originals[folder], copy):
+                    raise StartupError(
+                        f"On the node {place.address}, {folder / name} differs from the one here; "
+                        "put the same model on every node."
+                    )
 
     def kill(self) -> None:
         super().kill()
@@ -114,6 +134,19 @@ class RayRanks(Ranks):
         if settings.speculate and settings.speculate != NGRAM:
             settings = dataclasses.replace(settings, speculate=await find(settings.speculate))
         return replace(self._start, folder=folder, settings=settings)
+
+    async def _read_copies(self) -> list[dict[Path, Fingerprint]]:
+        """Each rank's folders, which must be as they were when its node was first asked."""
+        with_code = self._start.settings.trust_remote_code
+        nodes = await asyncio.gather(*(h.fingerprints.remote(with_code) for h in self._hosts))
+        for place, copies in zip(self._places, nodes, strict=True):
+            for folder, copy in copies.items():
+                first = self._first_copies.setdefault((place.node, folder), copy)
+                try:
+                    check_unchanged(folder, first, copy)
+                except StartupError as error:
+                    raise StartupError(f"On the node {place.address}, {error}") from None
+        return nodes
 
     async def _report_loss(self, rank: int) -> None:
         ending = self._exits[rank]
