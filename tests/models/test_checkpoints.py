@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import tailrace
 from tailrace.loading import checkpoint as checkpoint_module
 from tailrace.loading.checkpoint import Checkpoint
 from tests.models.test_refusals import assert_refused
@@ -111,6 +112,14 @@ def test_harmless_extras(model_type, tmp_path):
     edit_tensors(tmp_path, lambda tensors: tensors | extras)
     tiny.edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
     assert_serves(model, tmp_path)
+
+
+def test_quantizing_refuses_a_config_that_leaves_weights_out(tmp_path):
+    save("llama", folder := tmp_path / "model")
+    tiny.edit_json(folder / "config.json", num_hidden_layers=1)
+    (text := tmp_path / "text.txt").write_text("Some words to calibrate on. " * 200)
+    with pytest.raises(tailrace.TailraceError, match=r"no use for the tensor model\.layers\.1"):
+        tailrace.quantize(folder, tmp_path / "out", dataset=text, sample_length=32, device="cpu")
 
 
 def test_an_adapter_beside_the_weights(tiny_folder, tmp_path):
