@@ -1,6 +1,7 @@
 """The messages between the front process and its workers, and their framing."""
 
 import struct
+from typing import Literal
 
 import msgspec
 
@@ -39,15 +40,24 @@ class Logprobs(msgspec.Struct, array_like=True, gc=False):
     top_values: list[float]
 
 
-class Admission(msgspec.Struct, array_like=True):
-    """A sequence's constants, sent once when it takes a row of the workers' tables."""
+class CacheGroup(msgspec.Struct, frozen=True):
+    """Layers that keep the same tokens: all of them, the last `window`, or an encoder's."""
 
-    row: int
+    kind: Literal["full", "window", "cross"]
+    window: int = 0
+
+
+FULL_CACHE = (CacheGroup("full"),)
+
+
+class Admission(msgspec.Struct, array_like=True):
+    """A sequence's constants, sent once when it takes a place in the workers' tables."""
+
+    seq_index: int
     tokens: list[int]
     prompt_len: int
     sampling: Sampling
-    source: list[int] = []  # an encoder's input, and the blocks for its keys
-    source_blocks: list[int] = []
+    source: list[int] = []  # an encoder's input
 
 
 class Drafts(msgspec.Struct, array_like=True):
@@ -74,12 +84,12 @@ class Drafter(msgspec.Struct, frozen=True):
     """Where drafts come from, and what they cost, in plain steps."""
 
     is_model: bool  # otherwise the front process guesses
-    rows: int  # a step has drafts only within this many tokens
-    reach: int  # drafts lie below this position
-    row_cost: float  # of verifying one
+    max_tokens: int  # a step has drafts only within this many tokens
+    max_position: int  # drafts lie below this position
+    token_cost: float  # of verifying one
     wait_cost: float  # of the next step's wait for the verdict
     pass_cost: float  # of the draft model's pass, which gives every sequence one draft
-    reading_cost: float  # of each token that the draft model has to catch up on
+    prefill_cost: float  # of each token that the draft model has to catch up on
 
 
 class Start(msgspec.Struct, tag=True):
@@ -91,20 +101,18 @@ class Start(msgspec.Struct, tag=True):
 
 
 class StepPlan(msgspec.Struct, tag=True):
-    """Chunk i computes `counts[i]` tokens of the sequence in `rows[i]`, from `starts[i]` on."""
+    """Chunk i computes `counts[i]` tokens of sequence `seq_indices[i]`, from `starts[i]` on."""
 
     admissions: list[Admission] = []
-    new_blocks: list[tuple[int, int, list[int]]] = []  # row, first table index, block ids
-    rows: list[int] = []
+    new_blocks: list[tuple[int, int, int, list[int]]] = []  # seq_index, group, table index, ids
+    seq_indices: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
     sampled: list[int] = []  # the chunks that end in a new token
     scored: list[int] = []  # the chunks whose prompt logprobs are wanted
     awaits_masks: bool = False  # sampling waits for a Masks message; the forward pass does not
     drafts: dict[int, Drafts] = {}  # by index into `sampled`
-    unsettled: list[
-        int
-    ] = []  # the chunks that start later by the drafts that the last step accepts
+    after_drafts: list[int] = []  # the chunks that start later by the last step's accepted drafts
 
 
 class Masks(msgspec.Struct, tag=True):
@@ -129,11 +137,12 @@ class Ready(msgspec.Struct, tag=True):
     max_model_len: int
     token_budget: int
     block_size: int
-    num_blocks: int
+    num_blocks: int  # for each layer
     weight_bytes: int
     cache_bytes: int
     reuses_prefixes: bool
-    row_tile: int = 1  # a large step costs least if its tokens are a multiple of this
+    cache_groups: tuple[CacheGroup, ...] = FULL_CACHE
+    token_tile: int = 1  # a large step costs least if its tokens are a multiple of this
     decoder_start: int | None = None  # an encoder-decoder's first token; None for other models
     drafter: Drafter | None = None
 

@@ -30,7 +30,7 @@ async def run(
                 pause, last = max(pause, now - (last or now)), now
                 output.append(token)
                 if seen == kill_after:
-                    server.process.children()[0].kill()
+                    server.workers[0].kill()
 
     async with open_session(server) as session:
         await asyncio.gather(*(client() for _ in range(clients)))

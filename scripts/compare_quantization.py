@@ -58,10 +58,10 @@ def write_nearest(source: Path, gptq: Path, folder: Path) -> None:
 def score(folder: Path, quantize: str | None, pieces: list[list[int]]) -> tuple[int, float]:
     settings = EngineSettings(quantize=quantize, max_model_len=LENGTH, kv_cache_tokens=LENGTH)
     runner, ready = load_runner(Start(str(folder), settings, 2**30, 0, ""), lambda _: None)
-    blocks, logprobs = [(0, 0, list(range(ready.num_blocks)))], []
+    blocks, logprobs = [(0, 0, 0, list(range(ready.num_blocks)))], []
     for piece in pieces:
         admission = Admission(0, piece, LENGTH, Sampling(logprobs=0))
-        plan = StepPlan([admission], blocks, rows=[0], starts=[0], counts=[LENGTH], scored=[0])
+        plan = StepPlan([admission], blocks, [0], [0], [LENGTH], scored=[0])
         [entries] = runner.sample(runner.forward(plan), {})().prompt_logprobs
         logprobs += [entry.chosen for entry in entries]
     return ready.weight_bytes, float(torch.tensor(logprobs).mean().neg().exp())

@@ -29,6 +29,17 @@ class Server:
     process: psutil.Process
     ready_seconds: float
 
+    @property
+    def workers(self) -> list[psutil.Process]:
+        return list(filter(_is_worker, self.process.children()))
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    try:
+        return ".worker.main import" in " ".join(process.cmdline())
+    except psutil.Error:
+        return False
+
 
 @contextlib.contextmanager
 def running(command: list[str]) -> Iterator[Server]:

@@ -99,7 +99,7 @@ class Soak:
     async def kill_workers(self, rng: random.Random) -> None:
         while time.monotonic() + (delay := rng.uniform(2, min(30, self.seconds / 4))) < self.end:
             await asyncio.sleep(delay)
-            rng.choice(self.server.process.children()).kill()
+            rng.choice(self.server.workers).kill()
             self.counts["kills"] += 1
             await asyncio.sleep(0.5)
             while not await asyncio.to_thread(is_healthy, self.server.url):  # noqa: ASYNC110

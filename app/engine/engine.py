@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from ..config import EngineSettings
 from ..errors import EngineError, OverloadedError, RequestError, TailraceError
 from ..kv_cache.manager import CacheManager
-from ..protocol import NO_TOKEN, Drafts, Logprobs, Masks, Ready, StepResult, Verdict
+from ..protocol import NO_TOKEN, Logprobs, Masks, Ready, StepResult
 from ..scheduler.scheduler import FinishReason, Scheduler, Step
 from ..scheduler.sequence import Sequence
 from .stats import Stats
@@ -21,7 +21,7 @@ from .suspects import Suspects
 log = logging.getLogger(__name__)
 
 STEPS_IN_FLIGHT = 2
-_BRIEF_STEP = 0.004  # seconds; too short to hide the planning of the next, so one more flies
+_MASKING_SECONDS = 0.02  # in one turn of the event loop
 _SHUTTING_DOWN = "The server is shutting down."
 _NO_TOKEN = (
     "No token could be sampled: the request bans every token, or the model's logits are not "
@@ -48,22 +48,28 @@ class Listener(Protocol):
 class _Client:
     listener: Listener
     arrived: float
+    last_token_at: float = 0.0
 
 
 class Engine:
+    brief_step = 0.004  # seconds; too short to hide the planning of the next, so one more flies
+
     def __init__(self, workers: Supervisor, ready: Ready, settings: EngineSettings) -> None:
-        cache = CacheManager(ready.num_blocks, ready.block_size, ready.reuses_prefixes)
+        cache = CacheManager(
+            ready.num_blocks, ready.block_size, ready.reuses_prefixes, ready.cache_groups
+        )
         self.scheduler = Scheduler(
-            cache, settings.max_num_seqs, ready.token_budget, ready.drafter, ready.row_tile
+            cache, settings.max_num_seqs, ready.token_budget, ready.drafter, ready.token_tile
         )
         self.stats = Stats()
         self.recovering = False  # requests queue meanwhile
         self.failure: str | None = None  # why requests are refused, from now on
         self._workers, self._settings = workers, settings
         self._clients: dict[Sequence, _Client] = {}
-        self._in_flight: deque[Step] = deque()
+        self._in_flight = self.scheduler.in_flight
         self._suspects = Suspects()
         self._launch_queued = False
+        self._masking: asyncio.Handle | None = None  # the rest of a step's masks
         self._depth, self._last_result, self._drafts = STEPS_IN_FLIGHT, 0.0, bool(ready.drafter)
 
     def submit(self, sequences: list[tuple[Sequence, Listener]]) -> None:
@@ -71,12 +77,12 @@ class Engine:
         if self.failure:
             raise EngineError(self.failure)
         waiting, limit = len(self.scheduler.waiting), self._settings.max_waiting_requests
-        starting = len(self.scheduler.free_rows) if self._may_start_more() else 0
+        starting = len(self.scheduler.free_indices) if self._may_start_more() else 0
         if self._clients and waiting + len(sequences) - starting > limit:
             raise OverloadedError(f"The queue is full, with {waiting} waiting; retry shortly.")
         for seq, listener in sequences:
             self._clients[seq] = _Client(listener, time.monotonic())
-            self.scheduler.add(seq)
+        self.scheduler.add(*(seq for seq, _ in sequences))
         self._launch_soon()
 
     def cancel(self, seq: Sequence) -> None:
@@ -114,6 +120,8 @@ class Engine:
 
     def _may_launch(self) -> bool:
         """A step's masks must reach the workers before the next plan does."""
+        if self._masking:
+            return False
         flying = len(self._in_flight)
         if flying < STEPS_IN_FLIGHT:
             return not (flying and self.scheduler.isolated)
@@ -132,73 +140,54 @@ class Engine:
             scheduler.isolate(self._suspects.next_to_isolate())
         while self._may_launch() and (step := scheduler.schedule()):
             self._workers.send(step.plan)
-            self._in_flight.append(step)
             for seq in step.first_admitted:
                 self._count_admission(seq)
             if len(self._in_flight) == 1:
                 self._send_masks(step)
 
     def _on_result(self, result: StepResult) -> None:
-        step = self._in_flight.popleft()
-        plan = step.plan
+        step, stats, clients = self._in_flight[0], self.stats, self._clients
         if self._suspects:
+            plan = step.plan
             for seq, start, count in zip(step.sequences, plan.starts, plan.counts, strict=True):
                 self._suspects.survived(seq, start + count)
-        for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
-            step.sequences[chunk].add_prompt_logprobs(plan.starts[chunk], entries)
         before, now = self._last_result, time.monotonic()
         self._last_result = now
-        self._depth = STEPS_IN_FLIGHT + (now - before < _BRIEF_STEP and not self._drafts)
-        for index, drafts in plan.drafts.items():
-            self._settle(step.sequences[plan.sampled[index]], drafts, result.verdicts.get(index))
-        quiet, sequences, sampled = 0, step.sequences, plan.sampled
-        for index, token in enumerate(result.tokens):
-            seq = sequences[sampled[index]]
-            if seq.finished:
-                continue
-            if (  # most tokens of a large batch, so it makes no call
-                len(seq.tokens) < seq.quiet_until
-                and seq.last_token_at == before
-                and token != NO_TOKEN
-                and token not in seq.sampling.stop_ids
-            ):
-                seq.tokens.append(token)
-                seq.pending -= 1
-                seq.last_token_at = now
-                quiet += 1
-            else:
-                self._deliver(seq, token, result.logprobs.get(index), now)
-        self.stats.generation_tokens += quiet
-        self.stats.between_tokens.observe(now - before, quiet)
+        self._depth = STEPS_IN_FLIGHT + (now - before < self.brief_step and not self._drafts)
         for index, verdict in result.verdicts.items():
-            seq = step.sequences[plan.sampled[index]]
-            for token, logprobs in zip(verdict.tokens, verdict.logprobs, strict=True):
-                if not seq.finished:
-                    self._deliver(seq, token, logprobs, now)
+            if not step.sequences[step.plan.sampled[index]].finished:
+                stats.draft_tokens += verdict.drafted
+                stats.accepted_tokens += len(verdict.tokens)
+        quiet = 0
+        for seq, token, logprobs, finish in self.scheduler.update(result):
+            client = clients[seq]
+            if (  # most tokens of a large batch, so it makes no call
+                len(seq.tokens) <= seq.quiet_until
+                and client.last_token_at == before
+                and not seq.finished
+            ):
+                client.last_token_at = now
+                quiet += 1
+            elif token == NO_TOKEN:
+                self._fail(seq, EngineError(_NO_TOKEN))
+            else:
+                self._deliver(seq, token, logprobs, finish)
+        stats.generation_tokens += quiet
+        stats.between_tokens.observe(now - before, quiet)
         if self._in_flight:
             self._send_masks(self._in_flight[0])
         self._launch()
 
-    def _settle(self, seq: Sequence, drafts: Drafts, verdict: Verdict | None) -> None:
-        if seq.finished:
-            return
-        self.scheduler.settle(seq, drafts.count, verdict)
-        if verdict:
-            self.stats.draft_tokens += verdict.drafted
-            self.stats.accepted_tokens += len(verdict.tokens)
-
-    def _deliver(self, seq: Sequence, token: int, logprobs: Logprobs | None, now: float) -> None:
-        if token == NO_TOKEN:
-            self._fail(seq, EngineError(_NO_TOKEN))
-            return
-        client, stats = self._clients[seq], self.stats
-        if seq.last_token_at:
-            stats.between_tokens.observe(now - seq.last_token_at)
+    def _deliver(
+        self, seq: Sequence, token: int, logprobs: Logprobs | None, finish: FinishReason | None
+    ) -> None:
+        client, stats, now = self._clients[seq], self.stats, self._last_result
+        if client.last_token_at:
+            stats.between_tokens.observe(now - client.last_token_at)
         else:
             stats.first_token.observe(now - client.arrived)
-        seq.last_token_at = now
+        client.last_token_at = now
         stats.generation_tokens += seq.max_tokens > 0
-        finish = self.scheduler.confirm(seq, token)
         try:
             if client.listener.on_token(token, logprobs, finish):
                 finish = "stop"
@@ -212,34 +201,48 @@ class Engine:
 
     def _send_masks(self, step: Step) -> None:
         """A step's masks depend on the tokens of the step before it, so they follow its plan."""
-        if not step.plan.awaits_masks:
-            return
-        allowed, sampled = {}, step.plan.sampled
-        for index, chunk in enumerate(sampled):
+        if step.plan.awaits_masks:
+            self._gather_masks(step, iter(enumerate(step.plan.sampled)), {})
+
+    def _gather_masks(
+        self, step: Step, remaining: Iterator[tuple[int, int]], allowed: dict[int, bytes]
+    ) -> None:
+        resumed, until = self._masking, time.monotonic() + _MASKING_SECONDS
+        for index, chunk in remaining:
             seq = step.sequences[chunk]
-            if seq.constrained and not seq.finished:
-                listener = self._clients[seq].listener
-                try:
-                    allowed[index] = listener.allowed_tokens()
-                    if drafts := step.plan.drafts.get(index):
-                        masks = listener.allowed_after(drafts.guessed(len(seq.tokens)))
-                        for depth, mask in enumerate(masks, 1):
-                            allowed[index + depth * len(sampled)] = mask
-                except Exception as error:
-                    self._fail(seq, _contained(error))
+            if not seq.constrained or seq.finished:
+                continue
+            listener = self._clients[seq].listener
+            try:
+                allowed[index] = listener.allowed_tokens()
+                if drafts := step.plan.drafts.get(index):
+                    masks = listener.allowed_after(drafts.guessed(len(seq.tokens)))
+                    for depth, mask in enumerate(masks, 1):
+                        allowed[index + depth * len(step.plan.sampled)] = mask
+            except Exception as error:
+                self._fail(seq, _contained(error))
+            if time.monotonic() > until:
+                loop = asyncio.get_running_loop()
+                self._masking = loop.call_soon(self._gather_masks, step, remaining, allowed)
+                return
+        self._masking = None
         self._workers.send(Masks(allowed))
+        if resumed:
+            self._launch_soon()
 
     async def _recover(self, loss: WorkerLostError) -> None:
         """The same act as preemption, for everyone at once."""
         self.recovering, began = True, time.monotonic()
         self.stats.restarts += 1
+        if self._masking:
+            self._masking.cancel()
+            self._masking = None
         log.error("%s Restarting the workers; %d sequences will go on.", loss, len(self._clients))
         lost = [seq for step in self._in_flight for seq in step.sequences if not seq.finished]
         self._suspects.accuse(lost)
         if self.scheduler.isolated in lost:
             message = "This request crashed the model's worker each time that it was tried."
             self._fail(lost[0], RequestError(message, code="crashes_worker"))
-        self._in_flight.clear()
         self.scheduler.start_over()
         await self._workers.restart()
         log.info("The workers are back after %.1f s.", time.monotonic() - began)

@@ -27,7 +27,7 @@ class Suspects:
         for seq in dict.fromkeys(in_flight):
             record = self._records.setdefault(seq, _Record())
             record.strikes += 1
-            record.reach = max(record.reach, seq.computed + seq.unsettled)
+            record.reach = max(record.reach, seq.computed + seq.unverified_drafts)
 
     def survived(self, seq: Sequence, computed: int) -> None:
         if seq in self._records and computed >= self._records[seq].reach:

@@ -45,5 +45,8 @@ class BlockPool:
         if self._block_by_hash.setdefault(content_hash, block) == block:
             self._hash_by_block[block] = content_hash
 
-    def find(self, content_hash: bytes) -> int | None:
-        return self._block_by_hash.get(content_hash)
+    def __contains__(self, content_hash: bytes) -> bool:
+        return content_hash in self._block_by_hash
+
+    def __getitem__(self, content_hash: bytes) -> int:
+        return self._block_by_hash[content_hash]

@@ -26,7 +26,7 @@ class CacheLayout:
         Zeroed, because attention multiplies the unused slots of a block by zero.
         """
         size = num_blocks * self.block_bytes
-        if device.type == "cpu":  # NumPy's zeros cost no memory until they are written
+        if device.type == "cpu" and size:  # NumPy's zeros cost no memory until they are written
             memory = torch.from_numpy(np.zeros(size, np.uint8))
         else:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)

@@ -1,6 +1,8 @@
 """A step's tokens, packed without padding, as the model sees them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,30 +11,54 @@ from ..ops.base import Attention, Ints, Spans
 from ..ops.tiles import unroll
 
 
+class Chunks(NamedTuple):
+    """Chunk i is `counts[i]` tokens of sequence `seq_indices[i]`, from `starts[i]` on."""
+
+    seq_indices: Sequence[int] = ()
+    starts: Sequence[int] = ()
+    counts: Sequence[int] = ()
+    scored: Sequence[int] = ()  # the chunks that need logits for every token
+
+
+class LayerCache(NamedTuple):
+    blocks: Tensor
+    slots: Tensor  # where each token's key and value go: block * block size + offset, or -1
+    attention: Attention  # planned for this step
+
+
 @dataclass(frozen=True)
 class Batch:
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor  # where each token's key and value go: block * block size + offset, or -1
-    cache: list[Tensor]
-    attention: Attention
+    caches: Sequence[LayerCache]  # for each of the model's `cached_layers`
     cross_attention: Attention | None = None
+    # A graph could not follow these from step to step, so only other models may read them.
+    chunks: Chunks = Chunks()  # noqa: RUF009
+    history: Tensor | None = None  # every sequence's tokens, by seq_index
 
 
 @dataclass(frozen=True)
 class Packing:
-    """The host's side of a Batch."""
+    """The host's side of a Batch, for one cache group."""
 
     spans: Spans
-    rows: Ints  # of each token, in the token table
+    seq_indices: Ints  # of each token
     slots: Ints
 
 
-def pack(rows: Ints, starts: Ints, counts: Ints, block_tables: Ints, block_size: int) -> Packing:
-    seqs, places = unroll(counts)
-    positions, key_counts = starts[seqs] + places, starts + counts
+def pack(
+    seq_indices: Ints,
+    starts: Ints,
+    counts: Ints,
+    block_tables: Ints,
+    block_size: int,
+    window: int = 0,
+) -> Packing:
+    chunks, offsets = unroll(counts)
+    positions, key_counts = starts[chunks] + offsets, starts + counts
     cu_seqlens = np.zeros(len(counts) + 1, np.int32)
     counts.cumsum(out=cu_seqlens[1:])
-    tables = block_tables[rows, : -(-key_counts.max() // block_size)]
-    slots = tables[seqs, positions // block_size] * block_size + positions % block_size
-    return Packing(Spans(cu_seqlens, positions, key_counts, tables), rows[seqs], slots)
+    tables = block_tables[seq_indices, : -(-key_counts.max() // block_size)]
+    slots = tables[chunks, positions // block_size] * block_size + positions % block_size
+    spans = Spans(cu_seqlens, positions, key_counts, tables, window)
+    return Packing(spans, seq_indices[chunks], slots)

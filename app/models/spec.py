@@ -1,6 +1,7 @@
 """What the model code needs to know. A family file fills this in from config.json."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..errors import StartupError
@@ -37,52 +38,21 @@ def read_windows(config: ModelConfig, layers: int, first: int = 0) -> tuple[int,
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorNames:
-    """Module names, without `.weight`. Those from `attention_norm` on are relative to `layer`."""
-
-    prefix: str  # may be absent from the checkpoint
-    embedding: str
-    embedding_norm: str | None = None
-    position_embedding: str | None = None
-    final_norm: str
-    head: str = "lm_head"
-    layer: str  # {} stands for the index
-
-    attention_norm: str
+class AttentionSpec:
     qkv: tuple[str, ...]  # one module for all three, one for Q and one for KV, or one each
     qk_norms: tuple[str, str] | None = None
-    attention_out: str
-    mlp_norm: str | None  # None: the MLP reads the attention's norm
-    mlp_in: tuple[str, ...]  # the gate and the up projection, or the latter alone
-    mlp_out: str
+    out: str
 
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSpec:
-    names: TensorNames
-    vocab_size: int
-    max_positions: int
-    width: int
-    mlp_width: int
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
-
-    norm: Literal["rms", "layer"]
-    norm_eps: float
-    activation: Activation
-    tied_head: bool
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    parallel_residual: bool = False  # attention and the MLP read the same input
-
+    scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+    window: int = 0  # keys in view; 0 for all
     rope: Rope | None = None
     alibi: Literal["alibi", "falcon"] | None = None
-    windows: tuple[int, ...] = ()  # keys in view for each layer; 0, or no entry, for all
-    attention_scales: tuple[float, ...] = ()  # for each layer; no entry for 1 / sqrt(head_dim)
 
+    qkv_bias: bool = False
+    out_bias: bool = False
     # A fused QKV is [all Q | all K | all V], or if interleaved [Q group, K, V] for each KV head.
     qkv_interleaved: bool = False
     transposed: bool = False  # GPT-2's Conv1D
@@ -94,6 +64,52 @@ class ModelSpec:
                 f"which is no multiple of its {self.kv_heads} key/value heads."
             )
 
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    up: tuple[str, ...]  # the gate and the up projection, or the latter alone
+    down: str
+    size: int
+    activation: Activation
+    bias: bool = False
+    transposed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """Its strings, and those of its parts, are module names within the layer."""
+
+    mixer: AttentionSpec  # the part in which tokens see each other
+    feed_forward: MlpSpec
+    mixer_norm: str = "input_layernorm"
+    feed_forward_norm: str | None = "post_attention_layernorm"  # None: it reads the mixer's
+    parallel: bool = False  # both parts read the same input
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorNames:
+    """Module names outside the layers, without `.weight`."""
+
+    prefix: str  # may be absent from the checkpoint
+    embedding: str
+    embedding_norm: str | None = None
+    position_embedding: str | None = None
+    layer: str  # {} stands for the index
+    final_norm: str
+    head: str = "lm_head"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    names: TensorNames
+    layers: Sequence[LayerSpec]
+    vocab_size: int
+    max_positions: int
+    hidden_size: int
+    norm: Literal["rms", "layer"]
+    norm_eps: float
+    tied_head: bool
+
     @property
     def prefix(self) -> str:
         return self.names.prefix
@@ -101,22 +117,27 @@ class ModelSpec:
     @property
     def extrapolates(self) -> bool:
         """Whether the model can be asked to go beyond `max_positions`."""
-        return self.alibi is not None
+        return all(layer.mixer.alibi for layer in self.layers)
+
+    def with_windows(self, windows: Sequence[int]) -> "ModelSpec":
+        layers = [
+            replace(layer, mixer=replace(layer.mixer, window=window))
+            for layer, window in zip(self.layers, windows, strict=True)
+        ]
+        return replace(self, layers=layers)
 
 
 @dataclass(frozen=True, kw_only=True)
 class T5Spec:
     vocab_size: int
     max_positions: int
-    width: int
-    mlp_width: int
+    hidden_size: int
+    mlp: MlpSpec
     encoder_layers: int
     decoder_layers: int
     heads: int
     head_dim: int
     norm_eps: float
-    activation: Activation
-    gated: bool
     tied_head: bool
     scales_output: bool
     distance_buckets: int

@@ -83,6 +83,7 @@ class Spans:
     positions: Ints  # of each token
     key_counts: Ints  # of each sequence, this step's included
     block_tables: Ints  # [sequence, index]; entries past a sequence's keys are arbitrary blocks
+    window: int = 0  # if set, so are the blocks that lie before a sequence's window
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class Ops(ABC):
     pads_rows: bool  # matmuls see only the token counts given to `prepare`
     uses_graphs: bool
     widens_weights = False  # `linear` takes 16-bit weights even where `dtype` is wider
-    row_tile = 1  # matmuls of many tokens are cheapest at multiples of this
+    token_tile = 1  # matmuls of many tokens are cheapest at multiples of this
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype

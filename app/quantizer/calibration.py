@@ -16,7 +16,7 @@ from ..kv_cache.storage import CacheLayout
 from ..loading.checkpoint import Checkpoint
 from ..loading.quant.integers import gptq_tensors
 from ..loading.weights import Weights
-from ..models.batch import Batch, pack
+from ..models.batch import LayerCache, pack
 from ..models.decoder import Decoder, Layer
 from ..models.spec import ModelSpec
 from ..ops.base import Limits, Ops
@@ -25,10 +25,10 @@ from ..sharding.group import Group
 from ..sharding.layers import Linear, Outputs
 from .gptq import gptq
 
-_SCORED_ROWS = 256  # whose logits are in memory at once
+_SCORED_TOKENS = 256  # whose logits are in memory at once
 
 
-class _Product:
+class _Linear:
     """One or more stored modules that read the same input."""
 
     def __init__(self, weights: Weights, outputs: Sequence[Outputs], with_bias: bool) -> None:
@@ -58,7 +58,7 @@ class _Product:
         self._hessian = torch.zeros(inputs, inputs, device=self._weights.ops.device)
 
     def quantize(self, bits: int, group_size: int) -> dict[str, Tensor]:
-        """Returns the tensors to store. From here on, the product is the quantized one."""
+        """Returns the tensors to store. From here on, the linear is the quantized one."""
         assert self._hessian is not None
         stored, tensors, start = self._stored().float(), dict[str, Tensor](), 0
         if not (self._hessian.isfinite().all() and stored.isfinite().all()):
@@ -86,11 +86,11 @@ class _Product:
 class _LazyWeights(Weights):
     def __init__(self, checkpoint: Checkpoint, ops: Ops, prefix: str) -> None:
         super().__init__(checkpoint, ops, Group(), lambda _: None, prefix)
-        self.products: list[_Product] = []
+        self.linears: list[_Linear] = []
 
     def linear(self, outputs: Sequence[Outputs], inputs: range, with_bias: bool) -> Linear:
-        self.products.append(_Product(self, outputs, with_bias))
-        return self.products[-1]
+        self.linears.append(_Linear(self, outputs, with_bias))
+        return self.linears[-1]
 
 
 @dataclass(frozen=True)
@@ -105,18 +105,19 @@ class Calibration:
 
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, length: int) -> None:
         weights = _LazyWeights(checkpoint, ops, spec.prefix)
-        self._ops, self._products = ops, weights.products
+        self._ops, self._linears = ops, weights.linears
         self._decoder = decoder = Decoder(spec, weights, length)
-        self.projections = [module for each in self._products for module in each.projections]
+        self.projections = [module for each in self._linears for module in each.projections]
 
-        blocks, heads = -(-length // ops.block_size), decoder.heads
+        blocks, heads = -(-length // ops.block_size), decoder.cached_layers[0].heads
         origin, table = np.zeros(1, np.int32), np.arange(blocks, dtype=np.int32)[None]
         packing = pack(origin, origin, np.full(1, length, np.int32), table, ops.block_size)
-        self._attention = ops.attention(heads, Limits(length, 1, length))
-        self._attention.plan(packing.spans)
-        self._places = ops.upload(packing.spans.positions), ops.upload(packing.slots)
+        attention = ops.attention(heads, Limits(length, 1, length))
+        attention.plan(packing.spans)
+        self._positions = ops.upload(packing.spans.positions)
         layout = CacheLayout(1, heads.kv, ops.block_size, heads.dim, ops.dtype)
-        self._cache = layout.allocate(blocks, ops.device) * spec.layers  # one serves all
+        (shared,) = layout.allocate(blocks, ops.device)  # one serves all layers
+        self._cache = LayerCache(shared, ops.upload(packing.slots), attention)
 
     def run(
         self,
@@ -129,24 +130,23 @@ class Calibration:
         """The texts are rows of token ids. Each layer learns from the quantized ones before it."""
         layers, tensors = self._decoder.layers, dict[str, Tensor]()
         states, before, after = self._embed(texts), self._embed(held_out), self._embed(held_out)
-        batch = Batch(texts[0], *self._places, self._cache, self._attention)
-        per_layer = len(self._products) // len(layers)
+        per_layer = len(self._linears) // len(layers)
         for index, layer in enumerate(layers):
             report(Progress("Quantizing layers", index, len(layers)))
-            products = self._products[index * per_layer : (index + 1) * per_layer]
-            for product in products:
-                product.load()
-            self._advance(before, layer, batch)
-            for product in products:
-                product.listen()
+            linears = self._linears[index * per_layer : (index + 1) * per_layer]
+            for linear in linears:
+                linear.load()
+            self._advance(before, layer)
+            for linear in linears:
+                linear.listen()
             for state in states:
-                layer(state.to(self._ops.device, copy=True), None, batch)
-            for product in products:
-                tensors |= product.quantize(bits, group_size)
-            self._advance(states, layer, batch)
-            self._advance(after, layer, batch)
-            for product in products:
-                product.unload()
+                layer(state.to(self._ops.device, copy=True), None, self._positions, self._cache)
+            for linear in linears:
+                tensors |= linear.quantize(bits, group_size)
+            self._advance(states, layer)
+            self._advance(after, layer)
+            for linear in linears:
+                linear.unload()
         report(Progress("Quantizing layers", len(layers), len(layers)))
         return Calibrated(
             tensors, self._perplexity(before, held_out), self._perplexity(after, held_out)
@@ -157,15 +157,17 @@ class Calibration:
         positions = torch.arange(texts.shape[1], device=self._ops.device)
         return [self._decoder.embed(text, positions).cpu() for text in texts.to(self._ops.device)]
 
-    def _advance(self, states: list[Tensor], layer: Layer, batch: Batch) -> None:
+    def _advance(self, states: list[Tensor], layer: Layer) -> None:
         for state in states:
-            state.copy_(torch.add(*layer(state.to(self._ops.device), None, batch)))
+            state.copy_(
+                torch.add(*layer(state.to(self._ops.device), None, self._positions, self._cache))
+            )
 
     def _perplexity(self, states: list[Tensor], texts: Tensor) -> float:
         device, losses = self._ops.device, []
         for state, text in zip(states, texts.to(device), strict=True):
-            pieces = state[:-1].to(device).split(_SCORED_ROWS)
-            for rows, ids in zip(pieces, text[1:].split(_SCORED_ROWS), strict=True):
-                logits = self._decoder.logits(rows, None).float()
+            pieces = state[:-1].to(device).split(_SCORED_TOKENS)
+            for rows, ids in zip(pieces, text[1:].split(_SCORED_TOKENS), strict=True):
+                logits = self._decoder.logits(self._decoder.final_norm(rows, None)).float()
                 losses.append(F.cross_entropy(logits, ids, reduction="none"))
         return float(torch.cat(losses).mean().exp())

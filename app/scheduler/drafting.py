@@ -25,8 +25,8 @@ class DraftPolicy:
             return {}
         offers = {}
         for seq in decoding:
-            start = seq.computed + seq.unsettled  # at the latest
-            count = min(deepest, min(seq.final_len - 1, self.drafter.reach) - start)
+            start = seq.computed + seq.unverified_drafts  # at the latest
+            count = min(deepest, min(seq.final_len - 1, self.drafter.max_position) - start)
             if count > 0 and (drafts := self._propose(seq, start, count, len(decoding))):
                 offers[seq] = drafts
         if not offers:
@@ -43,19 +43,19 @@ class DraftPolicy:
         seq.acceptance.record(verdict)
         self._overall.record(verdict)
 
-    def _propose(self, seq: Sequence, start: int, count: int, sharers: int) -> Drafts | None:
+    def _propose(self, seq: Sequence, start: int, count: int, batch_size: int) -> Drafts | None:
         if self.drafter.is_model:  # its drafts stay on the device, where no grammar sees them
             return None if seq.constrained else Drafts(count)
         index = seq.ngrams = seq.ngrams or NgramIndex()
-        index.extend(seq.tokens, INDEXED_PER_STEP // sharers)
+        index.extend(seq.tokens, INDEXED_PER_STEP // batch_size)
         guess = index.guess(seq.tokens, start + count - len(seq.tokens))
         return Drafts(count, guess, len(seq.tokens)) if guess else None
 
-    def _best_depth(self, offers: dict[Sequence, Drafts], deepest: int, sharers: int) -> int:
+    def _best_depth(self, offers: dict[Sequence, Drafts], deepest: int, batch_size: int) -> int:
         rates = [(seq.acceptance or self._overall).rate for seq in offers]
         best, best_speed, tokens = 0, 1.0, 1.0
         for depth in range(1, deepest + 1):
-            tokens += sum(rate**depth for rate in rates) / sharers
+            tokens += sum(rate**depth for rate in rates) / batch_size
             speed = tokens / (1 + self._cost(depth, len(offers)))
             if speed > best_speed:
                 best, best_speed = depth, speed
@@ -65,11 +65,11 @@ class DraftPolicy:
         """One draft each, once enough plain steps have paid for it."""
         unread = sum(len(seq.tokens) for seq in offers if not seq.acceptance)
         self._savings += PROBE_SHARE
-        if self._savings < self._cost(1, len(offers)) + unread * self.drafter.reading_cost:
+        if self._savings < self._cost(1, len(offers)) + unread * self.drafter.prefill_cost:
             return 0
         self._savings = 0.0
         return 1
 
     def _cost(self, depth: int, sequences: int) -> float:
         drafter = self.drafter
-        return drafter.wait_cost + depth * (drafter.pass_cost + sequences * drafter.row_cost)
+        return drafter.wait_cost + depth * (drafter.pass_cost + sequences * drafter.token_cost)

@@ -1,18 +1,25 @@
 """Continuous batching on one token budget. Pure: no I/O, no clock, no tensors."""
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
 from typing import Literal
 
 from ..kv_cache.manager import CacheManager
-from ..protocol import Admission, Drafter, StepPlan, Verdict
+from ..protocol import NO_TOKEN, Admission, Drafter, Logprobs, StepPlan, StepResult, Verdict
 from .drafting import DraftPolicy
-from .sequence import NO_ROW, Sequence
+from .sequence import NOT_RUNNING, Sequence
 
 FinishReason = Literal["stop", "length"]
+Confirmed = tuple[Sequence, int, Logprobs | None, FinishReason | None]
 
 # Cached tokens cost no budget, but are still hashed and sent, which holds up the event loop.
 MAX_ADMITTED_TOKENS = 2**18
+
+_priority = attrgetter("priority")
 
 
 @dataclass(slots=True)
@@ -23,10 +30,10 @@ class Step:
 
 
 class Scheduler:
-    """Serves in order of arrival, and preempts in the opposite order, so nobody starves.
+    """Serves in order of priority, and preempts in the opposite order, so nobody starves.
 
-    Steps run in the order they are planned. A block or row that is freed here may therefore be
-    handed out at once, even while a step in flight still uses it. With drafts, at most one step
+    Steps run in the order they are planned. A block or seq_index that is freed here may therefore
+    be handed out at once, even while a step in flight still uses it. With drafts, at most one step
     may be in flight when the next is planned.
     """
 
@@ -36,99 +43,211 @@ class Scheduler:
         max_seqs: int,
         token_budget: int,
         drafter: Drafter | None = None,
-        row_tile: int = 1,
+        token_tile: int = 1,
     ) -> None:
         self.cache = cache
-        self.token_budget, self.row_tile = token_budget, row_tile
-        self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.free_rows = list(reversed(range(max_seqs)))
+        self.token_budget, self.token_tile = token_budget, token_tile
+        self.running: list[Sequence] = []  # both by priority
+        self.waiting: list[Sequence] = []
+        self.in_flight: deque[Step] = deque()
+        self.free_indices = list(reversed(range(max_seqs)))
         self.preemptions = 0
         self.isolated: Sequence | None = None  # if set, nothing else runs
         self.out_of_room = False  # the queue's head is waiting for blocks
         self._drafting = DraftPolicy(drafter) if drafter else None
+        self._requests, self._serials = count(), count()
+        self._fair_share = max(min(max_seqs, token_budget) // 4, 1)
 
-    def add(self, seq: Sequence) -> None:
-        self.waiting[seq] = None
-
-    def finish(self, seq: Sequence) -> None:
-        if seq.row != NO_ROW:
-            self._evict(seq)
-        self.waiting.pop(seq, None)
-        seq.finished, seq.ngrams = True, None
-
-    def settle(self, seq: Sequence, offered: int, verdict: Verdict | None) -> None:
-        """Record how a step's drafts fared, before any of its tokens is confirmed."""
-        seq.unsettled -= offered
-        if verdict and self._drafting:
-            self._drafting.record(seq, verdict)
-            seq.pending += len(verdict.tokens)
-            if seq.row != NO_ROW:
-                seq.computed += len(verdict.tokens)
-
-    def confirm(self, seq: Sequence, token: int) -> FinishReason | None:
-        """Record a sampled token, and finish the sequence if that was its last."""
-        seq.pending -= 1
-        seq.tokens.append(token)
-        if token in seq.sampling.stop_ids and seq.max_tokens:
-            self.finish(seq)
-            return "stop"
-        if len(seq.tokens) == seq.final_len:
-            self.finish(seq)
-            return "length"
-        return None
-
-    def start_over(self) -> None:
-        """The workers were lost, and with them the cache and the steps in flight."""
-        while self.running:
-            self._send_back_newest()
-        for seq in self.waiting:
-            seq.pending = seq.unsettled = 0
-        self.cache.forget()
-
-    def isolate(self, seq: Sequence | None) -> None:
-        """Run this sequence alone, or with None everyone again. No step may be in flight."""
-        if seq and seq is not self.isolated:
-            while self.running:
-                self._send_back_newest()
-            self.waiting.move_to_end(seq, last=False)
-        self.isolated = seq
+    def add(self, *sequences: Sequence) -> None:
+        """Queue one request. Choices past a fair share queue as if later requests had made them."""
+        arrival = next(self._requests)
+        for index, seq in enumerate(sequences):
+            seq.priority = arrival + index - index % self._fair_share, next(self._serials)
+            insort(self.waiting, seq, key=_priority)
 
     def schedule(self) -> Step | None:
+        """Plan the next step, which is in flight until `update` gets its result."""
+        self._make_way()
         step, budget, preemptions = Step(), self.token_budget, self.preemptions
-        plan, sequences, block_size = step.plan, step.sequences, self.cache.block_size
+        plan, sequences = step.plan, step.sequences
         for seq in self.running:  # preemption shortens the list from its far end
             known = len(seq.tokens) + seq.pending
-            if known < seq.routine_until and budget:
+            if known < seq.fast_decode_until and budget:
                 plan.sampled.append(len(sequences))
                 sequences.append(seq)
-                plan.rows.append(seq.row)
+                plan.seq_indices.append(seq.seq_index)
                 plan.starts.append(seq.computed)
                 plan.counts.append(1)
                 seq.computed = known
                 seq.pending += 1
                 budget -= 1
-                continue
-            longest = known + seq.unsettled
-            if longest == seq.final_len:
-                continue  # its last token may be on the way
-            fits = longest <= len(seq.table.blocks) * block_size
-            if not budget or not (fits or self._make_room(step, seq, longest)):
-                break
-            if seq.unsettled:
-                plan.unsettled.append(len(sequences))
-            budget -= self._add_chunk(step, seq, known, budget)
+            elif known + seq.unverified_drafts < seq.final_len:  # else its last may be on the way
+                if not budget or not (taken := self._add_chunk(step, seq, budget)):
+                    break
+                budget -= taken
         self.out_of_room = self.preemptions > preemptions
         if not self.out_of_room:
             self._admit_waiting(step, budget)
         if self._drafting and not self.out_of_room:
             self._add_drafts(step, self._drafting)
-        return step if step.sequences else None
+        if not sequences:
+            return None
+        self.in_flight.append(step)
+        return step
+
+    def update(self, result: StepResult) -> Iterator[Confirmed]:
+        """Confirm the oldest step's tokens, and finish the sequences that they end.
+
+        Yields each token, so that the caller can `finish` its sequence before the next one.
+        NO_TOKEN is yielded too, and ends its sequence with no reason.
+        """
+        step = self.in_flight.popleft()
+        plan, sequences = step.plan, step.sequences
+        for chunk, entries in zip(plan.scored, result.prompt_logprobs, strict=True):
+            known = sequences[chunk].prompt_logprobs
+            assert known is not None
+            known += entries[len(known) - plan.starts[chunk] :]  # a preempted one repeats some
+        for index, drafts in plan.drafts.items():
+            self._verify(sequences[plan.sampled[index]], drafts.count, result.verdicts.get(index))
+        sampled = [sequences[chunk] for chunk in plan.sampled]
+        tokens = list(zip(sampled, result.tokens, map(result.logprobs.get, count()), strict=False))
+        for index, verdict in result.verdicts.items():
+            accepted = zip(verdict.tokens, verdict.logprobs, strict=True)
+            tokens += ((sampled[index], token, entry) for token, entry in accepted)
+        for seq, token, entry in tokens:
+            if seq.finished:
+                continue
+            seq.pending -= 1
+            if token == NO_TOKEN:
+                self.finish(seq)
+                yield seq, token, None, None
+                continue
+            seq.tokens.append(token)
+            reason: FinishReason | None = None
+            if token in seq.sampling.stop_ids and seq.max_tokens:
+                reason = "stop"
+            elif len(seq.tokens) == seq.final_len:
+                reason = "length"
+            if reason:
+                self.finish(seq)
+            yield seq, token, entry, reason
+
+    def finish(self, seq: Sequence) -> None:
+        if seq.seq_index != NOT_RUNNING:
+            self._evict(seq)
+        elif not seq.finished:
+            _remove(self.waiting, seq)
+        seq.finished, seq.ngrams = True, None
+
+    def start_over(self) -> None:
+        """The workers were lost, and with them the cache and the steps in flight."""
+        self.in_flight.clear()
+        while self.running:
+            self._requeue_last()
+        for seq in self.waiting:
+            seq.pending = seq.unverified_drafts = 0
+        self.cache.forget()
+
+    def isolate(self, seq: Sequence | None) -> None:
+        """Run this sequence alone, or with None everyone again. No step may be in flight."""
+        while seq and seq is not self.isolated and self.running:
+            self._requeue_last()
+        self.isolated = seq
+
+    def _make_way(self) -> None:
+        """A request's surplus choices give way to a newcomer that would have to wait for them."""
+        running, waiting = self.running, self.waiting
+        if not (running and waiting) or waiting[0].priority > running[-1].priority:
+            return
+        is_full = self.out_of_room or not self.free_indices or len(running) >= self.token_budget
+        if is_full and not self.isolated:
+            self.preemptions += 1
+            self._requeue_last()
+
+    def _admit_waiting(self, step: Step, budget: int) -> None:
+        encoder_budget, admitted_tokens = self.token_budget, 0
+        while budget and self.waiting and self.free_indices:
+            seq = self.isolated or self.waiting[0]
+            encoder_budget -= len(seq.source)  # a source is encoded whole, in a pass of its own
+            if seq.finished or seq.seq_index != NOT_RUNNING:  # the isolated one
+                return
+            # A preempted sequence first waits for its token in flight, which the workers need.
+            if encoder_budget < 0 or seq.pending or admitted_tokens >= MAX_ADMITTED_TOKENS:
+                return
+            if not self._admit(step, seq):
+                self.out_of_room = True
+                return
+            budget -= self._add_chunk(step, seq, budget)
+            admitted_tokens += len(seq.tokens)
+
+    def _admit(self, step: Step, seq: Sequence) -> bool:
+        table, plan = seq.table, step.plan
+        cached = self.cache.admit(
+            table, seq.tokens, seq.reusable, self.token_budget, len(seq.source)
+        )
+        if cached is None:
+            return False
+        _remove(self.waiting, seq)
+        insort(self.running, seq, key=_priority)
+        seq.seq_index, seq.computed = self.free_indices.pop(), cached
+        if seq.cached_tokens is None:
+            seq.cached_tokens, seq.tokens = cached, seq.tokens[:]
+            step.first_admitted.append(seq)
+        plan.admissions.append(
+            Admission(seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source)
+        )
+        for group, held in enumerate(table.groups):
+            if held.blocks:
+                plan.new_blocks.append((seq.seq_index, group, held.first, held.blocks[:]))
+        return True
+
+    def _add_chunk(self, step: Step, seq: Sequence, budget: int) -> int:
+        """Returns its size, or 0 if the sequence itself was preempted for lack of blocks."""
+        plan, chunk, start = step.plan, len(step.sequences), seq.computed
+        known = len(seq.tokens) + seq.pending
+        if (size := known - start) > 1:
+            size = min(size, budget)
+            if plan.sampled and not self.waiting:
+                size = self._in_whole_tiles(size, self.token_budget - budget)
+        while not self._allocate(plan, seq, start, start + size + seq.unverified_drafts):
+            self.preemptions += 1
+            if self._requeue_last() is seq:
+                return 0
+        step.sequences.append(seq)
+        plan.seq_indices.append(seq.seq_index)
+        plan.starts.append(start)
+        plan.counts.append(size)
+        if seq.unverified_drafts:
+            plan.after_drafts.append(chunk)
+        if start < seq.prompt_len - 1 and seq.lacks_prompt_logprobs:
+            plan.scored.append(chunk)
+        seq.computed += size
+        if seq.computed // self.cache.block_size > seq.table.published:
+            # Even this step's later chunks may read these blocks: a layer writes before it attends.
+            self.cache.publish(seq.table, seq.tokens, seq.computed)
+        if seq.computed == known:
+            plan.sampled.append(chunk)
+            plan.awaits_masks |= seq.constrained
+            seq.pending += 1
+            if not (seq.constrained or self._drafting):
+                seq.fast_decode_until = min(self.cache.next_change(seq.table), seq.final_len)
+        return size
+
+    def _in_whole_tiles(self, size: int, planned: int) -> int:
+        """Leave a prompt's odd end to the next step, where it rides along with decoding cheaply."""
+        tiles, odd = divmod(planned + size, self.token_tile)
+        return size - odd if tiles >= 2 and odd < size else size
+
+    def _allocate(self, plan: StepPlan, seq: Sequence, start: int, end: int) -> bool:
+        added = self.cache.allocate(seq.table, start, end)
+        for blocks in added or ():
+            plan.new_blocks.append((seq.seq_index, *blocks))
+        return added is not None
 
     def _add_drafts(self, step: Step, policy: DraftPolicy) -> None:
         """Drafts take only the tokens and blocks that nobody else wants."""
-        plan, cache = step.plan, self.cache
-        room = min(self.token_budget, policy.drafter.rows) - sum(plan.counts)
+        plan = step.plan
+        room = min(self.token_budget, policy.drafter.max_tokens) - sum(plan.counts)
         if room <= 0:
             return
         decoding = {
@@ -137,98 +256,33 @@ class Scheduler:
             if plan.counts[chunk] == 1 and plan.starts[chunk] >= step.sequences[chunk].prompt_len
         }
         for seq, drafts in policy.offer(list(decoding), room).items():
-            tokens = seq.computed + seq.unsettled + drafts.count
-            missing = cache.blocks_for(tokens) - len(seq.table.blocks)
-            if missing > cache.pool.free:
-                continue
-            if missing > 0:
-                self._make_room(step, seq, tokens)
-            plan.drafts[decoding[seq]] = drafts
-            seq.unsettled += drafts.count
+            end = seq.computed + seq.unverified_drafts + drafts.count
+            if self._allocate(plan, seq, seq.computed - 1, end):
+                plan.drafts[decoding[seq]] = drafts
+                seq.unverified_drafts += drafts.count
 
-    def _admit_waiting(self, step: Step, budget: int) -> None:
-        encoder_budget, admitted_tokens = self.token_budget, 0
-        while budget and self.waiting and self.free_rows and admitted_tokens < MAX_ADMITTED_TOKENS:
-            seq = next(iter(self.waiting))
-            encoder_budget -= len(seq.source)  # a source is encoded whole, in a pass of its own
-            # A preempted sequence first waits for its token in flight, which the new row must hold.
-            if encoder_budget < 0 or seq.pending or self.isolated not in (None, seq):
-                return
-            if not self._admit(step, seq):
-                self.out_of_room = True
-                return
-            budget -= self._add_chunk(step, seq, len(seq.tokens), budget)
-            admitted_tokens += len(seq.tokens)
+    def _verify(self, seq: Sequence, offered: int, verdict: Verdict | None) -> None:
+        """Record how a step's drafts fared, before any of its tokens is confirmed."""
+        seq.unverified_drafts -= offered
+        if verdict and self._drafting and not seq.finished:
+            self._drafting.record(seq, verdict)
+            seq.pending += len(verdict.tokens)
+            if seq.seq_index != NOT_RUNNING:
+                seq.computed += len(verdict.tokens)
 
-    def _make_room(self, step: Step, seq: Sequence, tokens: int) -> bool:
-        """Grow the sequence's table at the cost of newer ones; false if it had to go itself."""
-        held = len(seq.table.blocks)
-        while not self.cache.grow(seq.table, tokens):
-            self.preemptions += 1
-            if self._send_back_newest() is seq:
-                return False
-        step.plan.new_blocks.append((seq.row, held, seq.table.blocks[held:]))
-        return True
-
-    def _admit(self, step: Step, seq: Sequence) -> bool:
-        if not self.cache.grow(seq.source_table, len(seq.source)):
-            return False
-        cached = self.cache.admit(seq.table, seq.tokens, seq.reusable)
-        if cached is None:
-            self.cache.release(seq.source_table)
-            return False
-        del self.waiting[seq]
-        self.running.append(seq)
-        seq.row, seq.computed = self.free_rows.pop(), cached
-        if seq.cached_tokens is None:
-            seq.cached_tokens, seq.tokens = cached, seq.tokens[:]
-            step.first_admitted.append(seq)
-        source = seq.source, seq.source_table.blocks
-        admission = Admission(seq.row, seq.tokens[:], seq.prompt_len, seq.sampling, *source)
-        step.plan.admissions.append(admission)
-        step.plan.new_blocks.append((seq.row, 0, seq.table.blocks[:]))
-        return True
-
-    def _add_chunk(self, step: Step, seq: Sequence, known: int, budget: int) -> int:
-        plan, index, start = step.plan, len(step.sequences), seq.computed
-        if (count := known - start) > 1:
-            count = min(count, budget)
-            if plan.sampled and not self.waiting:
-                count = self._in_whole_tiles(count, self.token_budget - budget)
-        step.sequences.append(seq)
-        plan.rows.append(seq.row)
-        plan.starts.append(start)
-        plan.counts.append(count)
-        if start < seq.prompt_len - 1 and seq.needs_scoring:
-            plan.scored.append(index)
-        seq.computed += count
-        if seq.computed == known:
-            plan.sampled.append(index)
-            plan.awaits_masks |= seq.constrained
-            seq.pending += 1
-        if seq.computed // self.cache.block_size > seq.table.published:
-            # Even this step's later chunks may read these blocks: a layer writes before it attends.
-            self.cache.publish(seq.table, seq.tokens, seq.computed)
-        if seq.computed == known and not (seq.constrained or self._drafting):
-            seq.routine_until = min(self.cache.next_change(seq.table), seq.final_len)
-        return count
-
-    def _in_whole_tiles(self, count: int, planned: int) -> int:
-        """Leave a prompt's odd end to the next step, where it rides along with decoding cheaply."""
-        tiles, odd = divmod(planned + count, self.row_tile)
-        return count - odd if tiles >= 2 and odd < count else count
-
-    def _send_back_newest(self) -> Sequence:
-        newest = self.running[-1]
-        self._evict(newest)
-        self.waiting[newest] = None
-        self.waiting.move_to_end(newest, last=False)
-        return newest
+    def _requeue_last(self) -> Sequence:
+        last = self.running[-1]
+        self._evict(last)
+        insort(self.waiting, last, key=_priority)
+        return last
 
     def _evict(self, seq: Sequence) -> None:
         self.cache.publish(seq.table, seq.tokens, seq.computed)
         self.cache.release(seq.table)
-        self.cache.release(seq.source_table)
-        self.running.remove(seq)
-        self.free_rows.append(seq.row)
-        seq.row, seq.computed, seq.routine_until = NO_ROW, 0, 0
+        _remove(self.running, seq)
+        self.free_indices.append(seq.seq_index)
+        seq.seq_index, seq.computed, seq.fast_decode_until = NOT_RUNNING, 0, 0
+
+
+def _remove(sequences: list[Sequence], seq: Sequence) -> None:
+    del sequences[bisect_left(sequences, seq.priority, key=_priority)]

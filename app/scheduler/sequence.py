@@ -7,7 +7,7 @@ from ..protocol import Logprobs, Sampling
 from .acceptance import Acceptance
 from .ngram import NgramIndex
 
-NO_ROW = -1
+NOT_RUNNING = -1
 
 
 @dataclass(slots=True, eq=False)
@@ -19,22 +19,19 @@ class Sequence:
     prompt_logprobs: list[Logprobs] | None = None  # from the second token on; None if unwanted
     constrained: bool = False  # each token needs a mask
     source: list[int] = field(default_factory=list)  # an encoder's input; `tokens` is the decoder's
-    source_table: BlockTable = field(default_factory=BlockTable)
 
     prompt_len: int = field(init=False)
     final_len: int = field(init=False)
-    row: int = NO_ROW
+    priority: tuple[int, int] = 0, 0  # the lowest is served first
+    seq_index: int = NOT_RUNNING  # its place in the workers' tables
     computed: int = 0  # tokens in the cache once the steps in flight have run
     pending: int = 0  # tokens that steps in flight will sample
-    routine_until: int = 0  # below this length, a step has only to decode one token of it
-    unsettled: int = 0  # drafts in flight; each that is accepted adds to `computed` and `pending`
+    fast_decode_until: int = 0  # below this length, a step has only to decode one token of it
+    unverified_drafts: int = 0  # in flight; each that is accepted adds to `computed` and `pending`
     acceptance: Acceptance | None = None  # from its first drafts on
     ngrams: NgramIndex | None = None
     cached_tokens: int | None = None  # of the prompt, at the first admission
-    admitted_at: float = 0.0  # the monotonic clock at the first admission; set by the engine
-    last_token_at: float = 0.0  # likewise, at the latest token
-    # Up to this length, which is below the final one, the listener need not be told of a token
-    # that ends nothing. It sets this itself, and then reads such tokens from `tokens`.
+    admitted_at: float = 0.0
     quiet_until: int = 0
     finished: bool = False
 
@@ -43,18 +40,13 @@ class Sequence:
         self.final_len = self.prompt_len + max(self.max_tokens, 1)
 
     @property
-    def needs_scoring(self) -> bool:
-        scored = self.prompt_logprobs
-        return scored is not None and len(scored) < self.prompt_len - 1
+    def lacks_prompt_logprobs(self) -> bool:
+        known = self.prompt_logprobs
+        return known is not None and len(known) < self.prompt_len - 1
 
     @property
     def reusable(self) -> int:
         """How many tokens may come from the cache: those whose logits nobody needs."""
-        if self.prompt_logprobs is not None and self.needs_scoring:
+        if self.prompt_logprobs is not None and self.lacks_prompt_logprobs:
             return len(self.prompt_logprobs)
         return len(self.tokens) - 1
-
-    def add_prompt_logprobs(self, start: int, entries: list[Logprobs]) -> None:
-        """Keep those not yet known; a preempted sequence scores some tokens twice."""
-        assert self.prompt_logprobs is not None
-        self.prompt_logprobs += entries[len(self.prompt_logprobs) - start :]

@@ -11,34 +11,50 @@ from torch import Tensor
 
 from ..ops.base import Ints, Ops
 from ..protocol import Sampling
-from .rows import Rows, has_penalties
+from .tables import SequenceTable, has_penalties
 
 
 def adjust(
-    ops: Ops, table: Rows, scores: Tensor, rows: Ints, lengths: Ints, masks: dict[int, bytes]
+    ops: Ops,
+    table: SequenceTable,
+    scores: Tensor,
+    seq_indices: Ints,
+    lengths: Ints,
+    masks: dict[int, bytes],
 ) -> None:
-    """Change float32 `scores` in place. Row i follows `lengths[i]` tokens of row `rows[i]`."""
-    samplings = [table.sampling[row] for row in rows]
-    early = lengths - table.prompt_lens[rows] < [sampling.min_tokens for sampling in samplings]
-    biases = [table.biases[row][phase] for row, phase in zip(rows, early.tolist(), strict=True)]
+    """Change float32 `scores` in place. Row i follows `lengths[i]` tokens of its sequence."""
+    samplings = [table.sampling[at] for at in seq_indices]
+    early = lengths - table.prompt_lens[seq_indices] < [
+        sampling.min_tokens for sampling in samplings
+    ]
+    biases = [
+        table.biases[at][phase] for at, phase in zip(seq_indices, early.tolist(), strict=True)
+    ]
     if len(joined := np.concatenate(biases)):
-        owners = np.arange(len(rows)).repeat(list(map(len, biases)))
+        owners = np.arange(len(seq_indices)).repeat(list(map(len, biases)))
         cells = ops.upload(owners * scores.shape[1] + joined["token"])
         scores.view(-1)[cells] += ops.upload(joined["amount"].copy())
     if any(map(has_penalties, samplings)):
-        _penalize(ops, table, scores, rows, lengths, samplings)
+        _penalize(ops, table, scores, seq_indices, lengths, samplings)
     if masks:
         _mask(ops, scores, masks)
 
 
 def _penalize(
-    ops: Ops, table: Rows, scores: Tensor, rows: Ints, lengths: Ints, samplings: list[Sampling]
+    ops: Ops,
+    table: SequenceTable,
+    scores: Tensor,
+    seq_indices: Ints,
+    lengths: Ints,
+    samplings: list[Sampling],
 ) -> None:
     """Repetition counts the prompt too; presence and frequency only the output."""
     amounts = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
     repetition, presence, frequency = ops.upload(np.array(amounts, np.float32)).split(1, dim=1)
-    device_rows, prompt_ends, ends = ops.upload(np.stack([rows, table.prompt_lens[rows], lengths]))
-    history = table.tokens[device_rows, : lengths.max()].long()
+    owners, prompt_ends, ends = ops.upload(
+        np.stack([seq_indices, table.prompt_lens[seq_indices], lengths])
+    )
+    history = table.tokens[owners, : lengths.max()].long()
     positions = torch.arange(history.shape[1], device=ops.device)
     known = (positions < ends[:, None]) & (history < scores.shape[1])
     history.clamp_(max=scores.shape[1] - 1)

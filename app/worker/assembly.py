@@ -10,18 +10,17 @@ from ..config import EngineSettings
 from ..errors import StartupError
 from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.quant.scheme import choose_scheme
+from ..loading.unread import check_unread
 from ..loading.weights import Weights
-from ..models.decoder import Decoder
+from ..models.decoder import Decoder, DeferredLastLayer
 from ..models.families import FAMILIES
 from ..models.spec import ModelSpec, T5Spec
 from ..models.t5 import T5
 from ..ops.base import Limits
 from ..protocol import NGRAM, Progress, Start
 from .device import choose_limits
-from .native import DecoderRunner, EncoderDecoderRunner
 from .runner import Runner
 from .speculation.costs import describe_drafter
-from .speculation.verifier import DraftModelRunner, SpeculativeRunner
 
 
 def native_runner(
@@ -35,7 +34,7 @@ def native_runner(
     if ops.dtype == torch.float16:
         raise StartupError("T5 overflows in float16; use --dtype bfloat16 or float32.")
     limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
-    return EncoderDecoderRunner(T5(spec, weights), ops, limits, tokenizer_size), weights.bytes
+    return Runner(T5(spec, weights), ops, limits, tokenizer_size), weights.bytes
 
 
 def _decoder_runner(
@@ -50,19 +49,19 @@ def _decoder_runner(
     if speculate and limits.tokens < 2:
         raise StartupError("--speculate needs a --max-num-batched-tokens of at least 2.")
     if not speculate or speculate == NGRAM:
-        model = Decoder(spec, weights, limits.context)
+        model = DeferredLastLayer(Decoder(spec, weights, limits.context))
         if not speculate:
-            return DecoderRunner(model, ops, limits, tokenizer_size), weights.bytes
+            return Runner(model, ops, limits, tokenizer_size), weights.bytes
         drafter = describe_drafter(ops.device, limits, limits.context)
-        return SpeculativeRunner(model, ops, limits, tokenizer_size, drafter), weights.bytes
+        return Runner(model, ops, limits, tokenizer_size, drafter), weights.bytes
     # The small one first, so that a wrong choice is refused in seconds.
     try:
         draft, reach, size = _load_draft(Path(speculate), weights, limits, tokenizer_size, report)
     except StartupError as error:
         raise StartupError(f"The draft model is unusable: {error}") from None
-    model = Decoder(spec, weights, limits.context)
+    model = DeferredLastLayer(Decoder(spec, weights, limits.context))
     drafter = describe_drafter(ops.device, limits, reach, size / weights.bytes)
-    runner = DraftModelRunner(model, draft, ops, limits, tokenizer_size, drafter)
+    runner = Runner(model, ops, limits, tokenizer_size, drafter, draft)
     return runner, weights.bytes + size
 
 
@@ -92,4 +91,6 @@ def _load_draft(
     scheme = choose_scheme(folder, config, None)
     weights = Weights(checkpoint, large.ops, large.group, report_draft, spec.prefix, scheme)
     reach = limits.context if spec.extrapolates else min(limits.context, spec.max_positions)
-    return Decoder(spec, weights, reach), reach, weights.bytes
+    draft = Decoder(spec, weights, reach)
+    check_unread(checkpoint, config)
+    return draft, reach, weights.bytes

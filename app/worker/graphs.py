@@ -1,4 +1,4 @@
-"""Runs parts of a step from CUDA graphs: one for each of a fixed set of row counts."""
+"""Runs parts of a step from CUDA graphs: one for each of a fixed set of token counts."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -7,15 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.batch import Packing
-from ..ops.base import Ops
+from ..ops.base import Ints, Ops
 from ..protocol import Progress
 
 _STEPS = (2, 1), (4, 2), (8, 4), (16, 8), (128, 16), (384, 32), (2048, 128), (2**31, 256)
 
 
 def bucket_sizes(largest: int) -> list[int]:
-    """From 384 on they are whole tiles of a product, since part of a tile costs as much."""
+    """From 384 on they are whole tiles of a matmul, since part of a tile costs as much."""
     sizes, size = [], 1
     while size < largest:
         sizes.append(size)
@@ -24,7 +23,7 @@ def bucket_sizes(largest: int) -> list[int]:
 
 
 class Buckets:
-    """The heights that products see. Fixed ones are what lets them be captured and checked."""
+    """The token counts that matmuls see. Fixed ones are what lets them be captured and checked."""
 
     def __init__(self, largest: int, padded: bool) -> None:
         self.largest = largest
@@ -65,30 +64,25 @@ class Graphs:
             yield size
 
 
-class Pass:
-    """A function of (token ids, positions, slots), its inputs and output at fixed addresses."""
+class GraphRunner:
+    """A function of named inputs, an integer for each token, at fixed addresses."""
 
     def __init__(
-        self,
-        function: Callable[[Tensor, Tensor, Tensor], Tensor],
-        ops: Ops,
-        buckets: Buckets,
-        token_table: Tensor,
+        self, function: Callable[..., Tensor], ops: Ops, buckets: Buckets, padding: dict[str, int]
     ) -> None:
-        self._function, self._ops, self._buckets = function, ops, buckets
-        self._token_table = token_table
-        room = 3 * aligned(buckets.largest)
+        """`padding` names the inputs, each with its value for the tokens that fill a bucket."""
+        self._function, self._ops, self._buckets, self._padding = function, ops, buckets, padding
+        room = len(padding) * aligned(buckets.largest)
         self._inputs = torch.zeros(room, dtype=torch.int32, device=ops.device)
         self._graphs = Graphs()
 
-    def __call__(self, packing: Packing) -> Tensor:
-        count, positions = len(packing.slots), packing.spans.positions
+    def __call__(self, inputs: dict[str, Ints]) -> Tensor:
+        count = len(next(iter(inputs.values())))
         size = self._buckets.round_up(count)
-        cells = packing.rows * self._token_table.shape[1] + positions
-        inputs = np.zeros((3, aligned(size)), np.int32)
-        inputs[:, :count] = cells, positions, packing.slots
-        inputs[2, count:] = -1
-        self._ops.upload(inputs.ravel(), self._inputs)
+        staged = np.empty((len(self._padding), aligned(size)), np.int32)
+        for values, (name, padding) in zip(staged, self._padding.items(), strict=True):
+            values[:count], values[count:] = inputs[name], padding
+        self._ops.upload(staged.ravel(), self._inputs)
         return (self._graphs.replay(size) or self._run(size))[0]
 
     def capture(self, report: Callable[[Progress], None], task: str) -> Tensor:
@@ -99,8 +93,9 @@ class Pass:
         return self._graphs.results[0]
 
     def _run(self, size: int) -> list[Tensor]:
-        cells, positions, slots = self._inputs[: 3 * aligned(size)].view(3, -1)[:, :size]
-        return [self._function(self._ops.take(self._token_table.view(-1), cells), positions, slots)]
+        names = self._padding
+        inputs = self._inputs[: len(names) * aligned(size)].view(len(names), -1)[:, :size]
+        return [self._function(**dict(zip(names, inputs, strict=True)))]
 
 
 def aligned(count: int) -> int:

@@ -87,9 +87,9 @@ def _run_steps(channel: Channel, runner: "Runner", reports: bool) -> None:
 
 
 def _try_a_step(runner: "Runner") -> None:
-    """Ready means that steps work, so that a later crash can be laid at a request's door."""
+    """Run one step before Ready, so that later crashes implicate a request."""
     admission = Admission(0, [0], 1, Sampling(), source=[0])
-    plan = StepPlan([admission], rows=[0], starts=[0], counts=[1], sampled=[0])
+    plan = StepPlan([admission], seq_indices=[0], starts=[0], counts=[1], sampled=[0])
     runner.sample(runner.forward(plan), {})()
 
 
@@ -116,7 +116,7 @@ def _serve() -> None:
 
 
 def main() -> None:
-    if sys.platform == "linux":  # a worker that is frozen would never see its socket close
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A worker that is frozen would never see its socket close.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     logs.configure(sys.argv[2])
     _exit_after(_serve)

@@ -1,11 +1,11 @@
 """Decides how large the cache can be, by running the worst step and measuring what is left."""
 
-import psutil
 import torch
 
 from ..config import EngineSettings
 from ..errors import StartupError
 from ..ops.base import Limits
+from ..ops.cpu.cgroups import available_memory
 from ..protocol import MAX_DRAFTS, MAX_TOP_LOGPROBS, Admission, Drafter, Drafts, Sampling, StepPlan
 from ..sharding.partition import share
 from .device import ranks_per_device
@@ -57,12 +57,12 @@ class MemoryGauge:
             raise StartupError(
                 f"There is memory for {room * block_size} tokens of cache; lower --kv-cache-tokens."
             )
-        return min(blocks, MAX_BLOCKS)
+        return min(blocks, MAX_BLOCKS // len(runner.cache_groups))
 
     def _free(self) -> int:
         if self._device.type == "cuda":
             return torch.cuda.mem_get_info()[0]
-        return int(psutil.virtual_memory().available)
+        return available_memory()
 
     def _gpu_room(self, runner: Runner) -> int:
         limits, drafter, draws = runner.limits, runner.drafter, runner.limits.sequences
@@ -70,7 +70,7 @@ class MemoryGauge:
         if drafter:
             drafting, verifying = _measure(runner, worst_drafting_plan(limits, drafter))
             forward += drafting if drafter.is_model else 0  # whose graphs have their own memory
-            sampling, draws = max(sampling, verifying), max(draws, drafter.rows)
+            sampling, draws = max(sampling, verifying), max(draws, drafter.max_tokens)
         sampling += sampling // 2  # the draws' graphs have their own memory too
         history = 32 * draws * limits.context  # penalties at full length
         torch.cuda.empty_cache()
@@ -107,9 +107,9 @@ def _measure(runner: Runner, plan: StepPlan) -> tuple[int, int]:
 
 def worst_drafting_plan(limits: Limits, drafter: Drafter) -> StepPlan:
     """The most drafts that a step can have, with the most for a draft model to catch up on."""
-    count = min(limits.sequences, drafter.rows // 2)
-    depth = min(MAX_DRAFTS, drafter.rows // count - 1, drafter.reach - 1)
-    plan = _worst_plan(Limits(limits.tokens - count * depth, count, drafter.reach - depth))
+    count = min(limits.sequences, drafter.max_tokens // 2)
+    depth = min(MAX_DRAFTS, drafter.max_tokens // count - 1, drafter.max_position - 1)
+    plan = _worst_plan(Limits(limits.tokens - count * depth, count, drafter.max_position - depth))
     plan.drafts = {at: Drafts(depth, [0] * depth, end) for at, end in enumerate(plan.counts)}
     return plan
 
@@ -126,11 +126,13 @@ def _worst_plan(limits: Limits) -> StepPlan:
     count = min(limits.sequences, limits.tokens)
     plan = StepPlan(sampled=list(range(count)), scored=[0])
     longest = min(limits.context, limits.tokens - count + 1)
-    for row in range(count):
-        rest = len(share(limits.tokens - longest, count - 1, row - 1)) if row else longest
+    for seq_index in range(count):
+        rest = (
+            len(share(limits.tokens - longest, count - 1, seq_index - 1)) if seq_index else longest
+        )
         length = min(rest, limits.context)
-        plan.admissions.append(Admission(row, [0] * length, length, sampling, [0] * length))
-        plan.rows.append(row)
+        plan.admissions.append(Admission(seq_index, [0] * length, length, sampling, [0] * length))
+        plan.seq_indices.append(seq_index)
         plan.starts.append(0)
         plan.counts.append(length)
     return plan

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,19 @@ from ..ops.base import DRAW, Ints, Ops
 from ..protocol import MAX_TOP_LOGPROBS, Logprobs
 from .adjust import adjust
 from .graphs import Buckets, Graphs, aligned
-from .rows import NO_LOGPROBS, Rows
+from .tables import NO_LOGPROBS, SequenceTable
 
-SCORING_ROWS = 256  # prompt logprobs hold this many rows of logits at a time
+SCORED_TOKENS = 256  # prompt logprobs hold this many tokens' logits at a time
 _DRAW_FIELDS = DRAW.itemsize // 4
+
+
+class Draws(NamedTuple):
+    """Draw i is the token at `positions[i]` of `seq_indices[i]`, from hidden state `sources[i]`."""
+
+    sources: Ints
+    seq_indices: Ints
+    positions: Ints
+    masks: dict[int, bytes]
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,12 @@ class PendingLogprobs:
 
 class Sampler:
     def __init__(
-        self, head: Callable[[Tensor], Tensor], ops: Ops, table: Rows, buckets: Buckets, limit: int
+        self,
+        head: Callable[[Tensor], Tensor],
+        ops: Ops,
+        table: SequenceTable,
+        buckets: Buckets,
+        limit: int,
     ) -> None:
         """Only ids below `limit` are real tokens; an embedding may have spare rows."""
         self._head, self._ops, self._table = head, ops, table
@@ -47,35 +62,31 @@ class Sampler:
         list(self._graphs.capture(partial(self._run, hidden), self._buckets.sizes))
 
     def sample(
-        self, hidden: Tensor, sources: Ints, rows: Ints, lengths: Ints, masks: dict[int, bytes]
+        self, hidden: Tensor, wanted: Draws
     ) -> tuple[Tensor, list[int], PendingLogprobs | None]:
         """Draw, and return the tokens, the indices of those that report logprobs, and theirs."""
-        tokens, logits = self.draw(hidden, sources, rows, lengths, masks)
-        wanted = self._table.top_logprobs[rows]
-        reported = (wanted != NO_LOGPROBS).nonzero()[0].tolist()
+        tokens, logits = self.draw(hidden, wanted)
+        asked = self._table.top_logprobs[wanted.seq_indices]
+        reported = (asked != NO_LOGPROBS).nonzero()[0].tolist()
         logprobs = None
         if reported:
             picked = self._ops.upload(np.array(reported))
-            tops = wanted[reported].tolist()
+            tops = asked[reported].tolist()
             logprobs = self._logprobs(
                 logits.index_select(0, picked), tokens[picked].clamp_(min=0), tops
             )
         return tokens.to("cpu", non_blocking=True), reported, logprobs
 
-    def draw(
-        self, hidden: Tensor, sources: Ints, rows: Ints, lengths: Ints, masks: dict[int, bytes]
-    ) -> tuple[Tensor, Tensor]:
-        """Draw token number `lengths[i]` of row `rows[i]` from `hidden[sources[i]]`.
-
-        The tokens go into the token table. Returns them and their logits, on the device.
-        """
+    def draw(self, hidden: Tensor, wanted: Draws) -> tuple[Tensor, Tensor]:
+        """The tokens go into the token table. Returns them and their logits, on the device."""
+        sources, seq_indices, lengths, masks = wanted
         ops, table = self._ops, self._table
-        draws = table.draws[rows]
+        draws = table.draws[seq_indices]
         draws["position"] = lengths
-        cells = rows * table.tokens.shape[1] + lengths
-        needs_adjusting = lengths < table.adjusted_until[rows]
+        cells = seq_indices * table.tokens.shape[1] + lengths
+        needs_adjusting = lengths < table.adjusted_until[seq_indices]
         if masks:
-            needs_adjusting[[at for at in masks if at < len(rows)]] = True
+            needs_adjusting[[at for at in masks if at < len(sources)]] = True
         adjusted = needs_adjusting.nonzero()[0]
         if not len(adjusted):
             return self._launch(hidden, sources, cells, draws)
@@ -88,23 +99,23 @@ class Sampler:
         picked = ops.upload(adjusted)
         scores = logits[:, : self._limit].index_select(0, picked).float()
         own_masks = {n: masks[at] for n, at in enumerate(adjusted.tolist()) if at in masks}
-        adjust(ops, table, scores, rows[adjusted], lengths[adjusted], own_masks)
+        adjust(ops, table, scores, seq_indices[adjusted], lengths[adjusted], own_masks)
         drawn = ops.sample(scores, ops.upload(later_draws.view(np.int32)).view(-1, _DRAW_FIELDS))
         tokens[picked] = drawn
         self._store(drawn, ops.upload(later_cells))
         return tokens, logits
 
     def score(
-        self, hidden: Tensor, source: int, row: int, start: int, end: int
+        self, hidden: Tensor, source: int, seq_index: int, start: int, end: int
     ) -> list[PendingLogprobs]:
-        """Logprobs of a row's tokens from `start` to `end`; `hidden[source]` predicts the first."""
-        pieces, top = [], self._table.sampling[row].logprobs or 0
-        for low in range(start, end, SCORING_ROWS):
-            positions = np.arange(low, min(low + SCORING_ROWS, end), dtype=np.int32)
+        """Logprobs of the tokens from `start` to `end`; `hidden[source]` predicts the first."""
+        pieces, top = [], self._table.sampling[seq_index].logprobs or 0
+        for low in range(start, end, SCORED_TOKENS):
+            positions = np.arange(low, min(low + SCORED_TOKENS, end), dtype=np.int32)
             nowhere = np.full_like(positions, self._table.spare_cell)
             greedy = np.zeros(len(positions), DRAW)
             _, logits = self._launch(hidden, source - start + positions, nowhere, greedy)
-            tokens = self._table.tokens[row, low : low + len(positions)].clone()
+            tokens = self._table.tokens[seq_index, low : low + len(positions)].clone()
             pieces.append(self._logprobs(logits, tokens, [top] * len(positions)))
         return pieces
 

@@ -1,5 +1,6 @@
 """From a model folder to a runner that is ready for its first step."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 from ..config import EngineSettings
 from ..errors import StartupError
+from ..kv_cache.groups import peak_blocks, pool_size
 from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.quant.scheme import Scheme, choose_scheme
 from ..loading.unread import check_unread
@@ -45,19 +47,18 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
             runner, weight_bytes = native_runner(start, spec, weights, report)
             check_unread(checkpoint, config)
         else:
-            from ..models.fallback import load_fallback  # importing transformers takes seconds
+            from .fallback import load_fallback  # importing transformers takes seconds
 
             runner, weight_bytes = load_fallback(start, config, ops, scheme)
-        ops.compile(runner.row_counts, partial(run_worst_steps, runner))
-        ops.prepare(runner.row_counts)
+        ops.compile(runner.token_counts, partial(run_worst_steps, runner))
+        ops.prepare(runner.token_counts)
         num_blocks = group.minimum(gauge.cache_blocks(runner))
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         raise gauge.too_large("It ran out while loading") from None
 
-    tables = 1 if runner.decoder_start is None else 2  # a source has a block table of its own
-    max_len = _fit_context(settings, runner.limits.context, num_blocks // tables * ops.block_size)
+    max_len = _fit_context(settings, runner, num_blocks)
     runner.allocate_cache(num_blocks)
     if ops.uses_graphs and group.capturable:
         runner.capture_graphs(report)
@@ -72,8 +73,9 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         weight_bytes=weight_bytes,
         cache_bytes=num_blocks * runner.block_bytes,
         reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
-        row_tile=ops.row_tile,
-        decoder_start=runner.decoder_start,
+        cache_groups=runner.cache_groups,
+        token_tile=ops.token_tile,
+        decoder_start=runner.encoder.decoder_start if runner.encoder else None,
         drafter=runner.drafter,
     )
 
@@ -87,10 +89,16 @@ def _least_bits(scheme: Scheme, ops: Ops) -> int:
     return 16 if ops.widens_weights else 8 * ops.dtype.itemsize
 
 
-def _fit_context(settings: EngineSettings, context: int, cache_tokens: int) -> int:
+def _fit_context(settings: EngineSettings, runner: Runner, num_blocks: int) -> int:
+    groups, limits, block_size = runner.cache_groups, runner.limits, runner.ops.block_size
+    cache_tokens = bisect_right(
+        range(1, limits.context + 1),
+        pool_size(groups, num_blocks),
+        key=lambda length: peak_blocks(groups, block_size, length, length, limits.tokens),
+    )
     if cache_tokens < (settings.max_model_len or 1):
         raise StartupError(
             f"The cache has room for a request of only {cache_tokens} tokens; lower "
             "--max-model-len, or raise --kv-cache-tokens or --gpu-memory-utilization."
         )
-    return min(context, cache_tokens)
+    return cache_tokens

@@ -48,7 +48,6 @@ class Rig:
             folder=None,
             tokenizer=tokenizer,
             defaults=Defaults(dict.fromkeys(SAMPLING, 1), None, frozenset([STOP]), None),
-            template=None,
             grammars=None,
             info=ready,
             engine=self.engine,

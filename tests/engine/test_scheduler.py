@@ -5,98 +5,14 @@ from collections import Counter, deque
 
 import pytest
 
+from tailrace.kv_cache.groups import group_layers, peak_blocks
 from tailrace.kv_cache.manager import BlockTable, CacheManager
-from tailrace.protocol import Drafter, Logprobs, Sampling, StepResult, Verdict
+from tailrace.protocol import CacheGroup, Drafter, Sampling, StepResult
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
+from tests.engine.simulation import STOP, Worker, expected_tokens
 
-STOP = 0
-
-
-def next_token(history):
-    """Often a repeat, so that n-grams find something."""
-    return history[-2:][0] if hash(history) % 3 else hash(history) % 13
-
-
-def expected_tokens(seq):
-    tokens = seq.tokens[: seq.prompt_len]
-    for _ in range(seq.max_tokens):
-        tokens.append(next_token((*seq.source, *tokens)))
-        if tokens[-1] == STOP:
-            break
-    return tokens
-
-
-class Worker:
-    """Knows only what the plans say. Each cache slot holds the whole history that it stands for,
-    so a block that is stale, unwritten or wrongly shared shows as soon as it is read."""
-
-    def __init__(self, block_size, rng):
-        self.block_size, self.rng, self.slots, self.rows = block_size, rng, {}, {}
-        self.accepted = {}  # by row, in the last step
-
-    def run(self, plan, salts):
-        for admission in plan.admissions:
-            self.rows[admission.row] = admission, admission.tokens[:], []
-        for row, first, blocks in plan.new_blocks:
-            self.rows[row][2][first:] = blocks
-        starts, counts, drafted = plan.starts[:], plan.counts[:], {}
-        for chunk in plan.unsettled:
-            starts[chunk] += self.accepted[plan.rows[chunk]]
-        for index, drafts in plan.drafts.items():
-            chunk = plan.sampled[index]
-            drafted[index] = self.draft(plan.rows[chunk], starts[chunk] + counts[chunk], drafts)
-            counts[chunk] += drafted[index]
-        chunks = list(zip(plan.rows, starts, counts, salts, strict=True))
-        admitted, written = {admission.row for admission in plan.admissions}, []
-        for row, start, count, salt in chunks:
-            entries = self.entries(row, salt, start + count)
-            written += entries[0 if row in admitted and not start else -count :]
-        assert len(dict(written)) == len(written), "two tokens share a slot"
-        self.slots |= written
-        for row, start, count, salt in chunks:
-            assert all(
-                self.slots[slot] == held for slot, held in self.entries(row, salt, start + count)
-            )
-        result, self.accepted = StepResult([]), {}
-        for index, chunk in enumerate(plan.sampled):
-            row, end = plan.rows[chunk], starts[chunk] + plan.counts[chunk]
-            first, *further = self.sample(row, end, drafted.get(index, 0))
-            result.tokens.append(first)
-            self.accepted[row] = len(further)
-            if drafted.get(index):
-                result.verdicts[index] = Verdict(drafted[index], further, [None] * len(further))
-        return result
-
-    def draft(self, row, length, drafts):
-        """Like the real one, it may draft nothing. A draft model is right three times in four."""
-        if self.rng.random() < 0.1:
-            return 0
-        tokens = self.rows[row][1]
-        assert len(tokens) == length
-        for depth in range(drafts.count):
-            modelled = next_token(tuple(tokens)) + (self.rng.random() < 0.25)
-            tokens.append(drafts.guessed(length)[depth] if drafts.guess else modelled)
-        return drafts.count
-
-    def sample(self, row, length, drafted):
-        admission, tokens, _ = self.rows[row]
-        drafts, tokens[length:] = tokens[length : length + drafted], []
-        for draft in [*drafts, None]:
-            tokens.append(next_token((*admission.source, *tokens)))
-            if tokens[-1] != draft:
-                return tokens[length:]
-
-    def entries(self, row, salt, length):
-        admission, tokens, blocks = self.rows[row]
-        source, size = tuple(admission.source), self.block_size
-        return [
-            ((admission.source_blocks[at // size], at % size), (source, at))
-            for at in range(len(source))
-        ] + [
-            ((blocks[at // size], at % size), (salt, source, tuple(tokens[: at + 1])))
-            for at in range(length)
-        ]
+WINDOWS = [0], [0], [5], [1], [0, 3], [2, 7, 7], [0, 0, 4]  # of each layer
 
 
 def random_sequence(rng, room, encoded):
@@ -113,10 +29,11 @@ def random_sequence(rng, room, encoded):
 
 def audit(scheduler, max_seqs):
     pool, running = scheduler.cache.pool, scheduler.running
-    held = Counter(block for seq in running for block in seq.table.blocks + seq.source_table.blocks)
+    held = Counter(block for seq in running for own in seq.table.groups for block in own.blocks)
     assert pool.holders == [held[block] for block in range(pool.size)]
     assert pool.free == pool.size - len(held)
-    assert sorted(scheduler.free_rows + [seq.row for seq in running]) == list(range(max_seqs))
+    indices = scheduler.free_indices + [seq.seq_index for seq in running]
+    assert sorted(indices) == list(range(max_seqs))
 
 
 def simulate(seed, speculate):
@@ -125,37 +42,50 @@ def simulate(seed, speculate):
     num_blocks, max_seqs = rng.randint(4, 30), rng.randint(1, 6)
     budget = 24 if encoded else rng.randint(1, 20)
     drafter = speculate and Drafter(speculate == "model", 16, rng.randint(20, 40), 0.01, 0, 0, 0)
-    cache = CacheManager(num_blocks, block_size, not encoded)
-    row_tile, depth = 1 + seed % 3, 2 if drafter else 2 + seed % 2
-    scheduler, counted = Scheduler(cache, max_seqs, budget, drafter, row_tile), Counter()
-    room = num_blocks // (1 + encoded) * block_size
-    worker, in_flight, arrivals, cancelled = Worker(block_size, rng), deque(), [], set()
-    while len(arrivals) < 40 or in_flight or scheduler.running or scheduler.waiting:
+    groups = group_layers([0] if encoded else rng.choice(WINDOWS), encoded).groups
+    cache = CacheManager(num_blocks, block_size, not encoded, groups)
+    token_tile, depth = 1 + seed % 3, 2 if drafter else 2 + seed % 2
+    scheduler, counted = Scheduler(cache, max_seqs, budget, drafter, token_tile), Counter()
+    room = max(
+        length
+        for length in range(37)
+        if peak_blocks(groups, block_size, length, length, budget) <= cache.pool.size
+    )
+    worker, results, arrivals, cancelled = Worker(groups, block_size, rng), deque(), [], set()
+    has_choices = seed % 4 == 0
+    while len(arrivals) < 40 or results or scheduler.running or scheduler.waiting:
         while len(arrivals) < 40 and rng.random() < 0.4:
-            arrivals.append(random_sequence(rng, room, encoded))
-            scheduler.add(arrivals[-1])
+            choices = rng.randint(1, 5) if has_choices else 1
+            arrivals += (random_sequence(rng, room, encoded) for _ in range(choices))
+            scheduler.add(*arrivals[-choices:])
         live = [seq for seq in arrivals if not seq.finished]
         if live and rng.random() < 0.03:
             cancelled.add(victim := live.pop(rng.randrange(len(live))))
             scheduler.finish(victim)
         if rng.random() < 0.01:  # the workers are lost, with their cache and the steps in flight
-            worker, in_flight = Worker(block_size, rng), deque()
+            worker, results = Worker(groups, block_size, rng), deque()
             scheduler.start_over()
 
-        while len(in_flight) < depth and (step := scheduler.schedule()):
+        while len(results) < depth and (step := scheduler.schedule()):
             drafts = sum(drafts.count for drafts in step.plan.drafts.values())
             assert sum(step.plan.counts) + drafts <= (min(budget, 16) if drafts else budget)
-            counted["unsettled"] += len(step.plan.unsettled)
             assert sum(len(admission.source) for admission in step.plan.admissions) <= budget
-            salts = [seq.table.salt for seq in step.sequences]
-            in_flight.append((step, worker.run(step.plan, salts)))
-        assert [*scheduler.running, *scheduler.waiting] == live, "somebody was overtaken"
-        if live and not any(live[0] in step.sequences for step, _ in in_flight):
-            assert len(in_flight) == depth, "the oldest is starving"
-            assert live[0].computed == 0, "the oldest was passed over"
+            counted["after drafts"] += len(step.plan.after_drafts)
+            results.append(worker.run(step.plan, [seq.table.salt for seq in step.sequences]))
+        assert results or not live, "nothing moves"
+        if not has_choices:
+            assert [*scheduler.running, *scheduler.waiting] == live, "somebody was overtaken"
+            if live and not any(live[0] in step.sequences for step in scheduler.in_flight):
+                assert len(results) == depth, "the oldest is starving"
+                assert live[0].computed == 0, "the oldest was passed over"
         audit(scheduler, max_seqs)
-        if in_flight:
-            apply(scheduler, *in_flight.popleft(), counted)
+        counted["left a window"] += any(t.first for s in scheduler.running for t in s.table.groups)
+        counted["preempted with drafts"] += any(s.unverified_drafts for s in scheduler.waiting)
+        if results:
+            for verdict in results[0].verdicts.values():
+                counted["accepted"] += len(verdict.tokens)
+                counted["rejected"] += verdict.drafted - len(verdict.tokens)
+            list(scheduler.update(results.popleft()))
 
     audit(scheduler, max_seqs)
     assert scheduler.cache.usage == 0
@@ -164,40 +94,85 @@ def simulate(seed, speculate):
         if seq.prompt_logprobs is not None:
             assert [entry.chosen for entry in seq.prompt_logprobs] == [*range(1, seq.prompt_len)]
     hits = sum(seq.cached_tokens or 0 for seq in arrivals)
+    counted["hits in windows"] += hits * any(group.window for group in groups)
     return counted + Counter(preemptions=scheduler.preemptions, hits=hits)
 
 
-def apply(scheduler, step, result, counted):
-    plan = step.plan
-    for chunk in plan.scored:
-        seq, start = step.sequences[chunk], plan.starts[chunk]
-        positions = range(start + 1, min(start + plan.counts[chunk] + 1, seq.prompt_len))
-        seq.add_prompt_logprobs(start, [Logprobs(position, [], []) for position in positions])
-    for index, chunk in enumerate(plan.sampled):
-        seq, verdict = step.sequences[chunk], result.verdicts.get(index)
-        further = verdict.tokens if verdict else []
-        if index in plan.drafts and not seq.finished:
-            scheduler.settle(seq, plan.drafts[index].count, verdict)
-            counted["accepted"] += len(further)
-            counted["rejected"] += verdict.drafted - len(further) if verdict else 0
-            counted["preempted with drafts"] += seq in scheduler.waiting
-        for token in [result.tokens[index], *further]:
-            if not seq.finished:
-                scheduler.confirm(seq, token)
-
-
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+@pytest.mark.parametrize("first_seed", range(0, 300, 100))
 def test_every_sequence_gets_its_tokens_and_no_block_leaks(first_seed):
-    counted = sum((simulate(first_seed + seed, None) for seed in range(50)), Counter())
+    counted = sum((simulate(first_seed + seed, None) for seed in range(100)), Counter())
     assert counted["preemptions"] > 50
-    assert counted["hits"] > 500
+    assert min(counted[name] for name in ("hits", "hits in windows", "left a window")) > 500
 
 
 @pytest.mark.parametrize("speculate", ["ngram", "model"])
 def test_drafts_change_no_token_and_leak_no_block(speculate):
     counted = sum((simulate(seed, speculate) for seed in range(150)), Counter())
-    assert min(counted[name] for name in ("accepted", "rejected", "unsettled", "hits")) > 500
+    assert min(counted[name] for name in ("accepted", "rejected", "after drafts", "hits")) > 500
     assert counted["preempted with drafts"] > 10
+
+
+def step_once(scheduler):
+    step = scheduler.schedule()
+    list(scheduler.update(StepResult([2] * len(step.plan.sampled))))
+    return step.sequences
+
+
+@pytest.mark.parametrize(("blocks", "budget"), [(10**4, 512), (10**4, 8), (12, 512)])
+def test_a_newcomer_does_not_wait_for_a_request_with_many_choices(blocks, budget):
+    """Whether they have taken all the places, all the tokens of a step or all the blocks."""
+    scheduler = Scheduler(CacheManager(blocks, 64), max_seqs=16, token_budget=budget)
+    scheduler.add(*(Sequence([1], 60) for _ in range(1024)))
+    for _ in range(3):
+        step_once(scheduler)
+    scheduler.add(newcomer := Sequence([1], 5))
+    assert newcomer in step_once(scheduler)
+
+
+def test_newcomers_do_not_starve_a_request_with_many_choices():
+    scheduler = Scheduler(CacheManager(1000, 4), max_seqs=8, token_budget=64)
+    scheduler.add(*(choices := [Sequence([1], 3) for _ in range(64)]))
+    for _ in range(60):
+        while len(scheduler.waiting) < 100:
+            scheduler.add(Sequence([1], 3))
+        step_once(scheduler)
+    assert all(seq.finished for seq in choices)
+
+
+@pytest.mark.parametrize(
+    ("windows", "groups", "layers"),
+    [
+        ([0] * 32, [0], 32),
+        ([128, 0] * 12, [0, 128], 12),
+        (([1024] * 5 + [0]) * 8, [0] + [1024] * 5, 8),
+        ([0] * 27 + [9], [0] * 7 + [9], 4),
+    ],
+)
+def test_layers_are_grouped_with_little_waste(windows, groups, layers):
+    grouping = group_layers(windows)
+    assert [group.window for group in grouping.groups] == groups
+    assert grouping.layers_per_block == layers
+    assert len(set(grouping.places)) == len(windows)
+    assert [grouping.groups[group].window for group, _ in grouping.places] == windows
+
+
+def test_a_hit_is_the_longest_that_every_group_can_serve():
+    cache = CacheManager(8, 2, groups=[CacheGroup("full"), CacheGroup("window", 3)])
+    tokens = list(range(8))
+    cache.admit(table := BlockTable(), tokens, 0, 8)
+    cache.allocate(table, 0, 8)
+    cache.publish(table, tokens, 8)
+    window_blocks = table.groups[1].blocks[:]
+    cache.release(table)
+
+    def hit_without(*indices):
+        for index in indices:
+            del cache.pool._block_by_hash[cache.pool._hash_by_block[window_blocks[index]]]
+        hit = cache.admit(table := BlockTable(), tokens, 8, 8)
+        cache.release(table)
+        return hit
+
+    assert [hit_without(), hit_without(1), hit_without(3), hit_without(2)] == [8, 8, 6, 2]
 
 
 def test_a_prefill_shares_its_step_with_decodes():
@@ -211,7 +186,7 @@ def test_a_prefill_shares_its_step_with_decodes():
 
 
 def test_a_prompt_leaves_its_odd_end_to_the_next_step_only_beside_decodes():
-    scheduler = Scheduler(CacheManager(100, 4), max_seqs=4, token_budget=64, row_tile=8)
+    scheduler = Scheduler(CacheManager(100, 4), max_seqs=4, token_budget=64, token_tile=8)
     scheduler.add(Sequence([1] * 21, 5))
     assert scheduler.schedule().plan.counts == [21]
     scheduler.add(Sequence([4] * 20, 5))
@@ -222,7 +197,8 @@ def test_the_least_recently_used_prefix_goes_first():
     cache = CacheManager(num_blocks=4, block_size=2)
 
     def cached(tokens):
-        hit = cache.admit(table := BlockTable(), tokens, len(tokens))
+        hit = cache.admit(table := BlockTable(), tokens, len(tokens), 8)
+        cache.allocate(table, hit, len(tokens))
         cache.publish(table, tokens, len(tokens))
         cache.release(table)
         return hit

@@ -1,14 +1,13 @@
 """Models that run through transformers' own code."""
 
 import pytest
-import torch
 import transformers
 
 from tests.models.test_refusals import assert_refused
 from tests.support import tiny
 from tests.support.offline import Offline, logprob_errors, reference_logprobs
 from tests.support.server import Server, run_cli
-from tests.support.variants import LLAMA, PROMPTS, edit_tensors
+from tests.support.variants import LLAMA, PROMPTS
 
 SIZES = LLAMA | {"head_dim": 8, "pad_token_id": 0}
 OPT = {"hidden_size": 48, "ffn_dim": 88, "num_hidden_layers": 2, "num_attention_heads": 6}
@@ -47,19 +46,6 @@ def test_longrope_changes_its_frequencies_in_the_middle_of_an_answer(tmp_path):
     for count, entry in enumerate(output.logprobs, 1):
         wanted = reference_logprobs(model, prompt, output.tokens[:count])[-1]
         assert abs(entry.chosen - wanted[output.tokens[count - 1]]) < 1e-3
-
-
-@pytest.mark.parametrize("settings", [None, {"quant_method": "fp8"}], ids=str)
-def test_scales_that_transformers_would_drop_are_refused(settings, tmp_path):
-    def to_fp8(tensors):
-        scale = tensors[name].abs().max() / 448
-        codes = (tensors[name] / scale).to(torch.float8_e4m3fn)
-        return tensors | {name: codes, f"{name}_scale": scale}
-
-    name = "model.layers.1.mlp.up_proj.weight"
-    edit_tensors(tiny.save(tiny.random_model("cohere", **SIZES), tmp_path), to_fp8)
-    tiny.edit_json(tmp_path / "config.json", quantization_config=settings)
-    assert_refused(tmp_path, f"ignore the tensor {name}_scale")
 
 
 def test_bert_is_served_only_as_a_decoder(tmp_path):

@@ -50,3 +50,16 @@ def test_t5_survives_preemption(tmp_path):
     roomy = engine.run(prompts, 40, temperature=1.0)
     assert engine.reset(blocks=8).run(prompts, 40, temperature=1.0) == roomy
     assert engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("name", ["mistral-window", "qwen2-window"])
+def test_windows_free_their_blocks_and_still_reuse_prefixes(name, tmp_path):
+    """Mistral's layers all slide. Of Qwen's two, the full one has most of the cache to itself."""
+    VARIANTS[name].save(tmp_path)
+    prompt, cache_tokens = PROMPTS[0], 128 if "mistral" in name else 400
+    wanted = Offline(tmp_path).run([prompt], 12, temperature=1.0)
+    small = Offline(tmp_path, kv_cache_tokens=cache_tokens, max_num_batched_tokens=32)
+    assert small.ready.max_model_len > len(prompt) + 12 > cache_tokens
+    first, second = (small.run([prompt], 12, temperature=1.0) for _ in range(2))
+    assert first == second == wanted
+    assert (first[0].cached_tokens, second[0].cached_tokens) == (0, 592)

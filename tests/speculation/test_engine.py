@@ -102,8 +102,8 @@ def test_rejected_drafts_leave_no_trace_in_the_draft_model(pair):
 
     def watched(plan):
         step = forward(replace(plan, drafts={}) if pauses.random() < 0.4 else plan)
-        for drafted in getattr(step, "drafted", []):
-            text = runner.table.tokens[drafted.row, : drafted.start + drafted.count].tolist()
+        for drafted in step.drafted:
+            text = runner.table.tokens[drafted.seq_index, : drafted.start + drafted.count].tolist()
             seen.append((text[: drafted.start], text[drafted.start :]))
         return step
 
@@ -131,9 +131,11 @@ def test_the_step_that_start_up_measures_has_drafts(pair, speculate, limits):
     plan = worst_drafting_plan(runner.limits, runner.drafter)
     result = runner.sample(runner.forward(plan), {})()
     drafted = [verdict.drafted for verdict in result.verdicts.values()]
-    assert len(drafted) == len(plan.rows)
+    assert len(drafted) == len(plan.seq_indices)
     assert sum(plan.counts) + sum(drafted) <= runner.limits.tokens
-    assert len(drafted) + sum(drafted) == min(runner.drafter.rows, 5 * runner.limits.sequences)
+    assert len(drafted) + sum(drafted) == min(
+        runner.drafter.max_tokens, 5 * runner.limits.sequences
+    )
 
 
 def run_mixed(offline):

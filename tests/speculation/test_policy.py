@@ -7,7 +7,7 @@ import torch
 
 from tailrace.kv_cache.manager import CacheManager
 from tailrace.ops.base import Limits
-from tailrace.protocol import MAX_DRAFTS, Verdict
+from tailrace.protocol import MAX_DRAFTS, StepResult, Verdict
 from tailrace.scheduler.ngram import NgramIndex
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
@@ -28,13 +28,11 @@ def run(scheduler, steps, accept):
     for _ in range(steps):
         step = scheduler.schedule()
         counts.append([drafts.count for drafts in step.plan.drafts.values()])
-        for index, chunk in enumerate(step.plan.sampled):
-            seq, further = step.sequences[chunk], []
-            if drafts := step.plan.drafts.get(index):
-                further = [1] * drafts.count * accept
-                scheduler.settle(seq, drafts.count, Verdict(drafts.count, further, []))
-            for token in [1, *further]:
-                scheduler.confirm(seq, token)
+        result = StepResult([1] * len(step.plan.sampled))
+        for index, drafts in step.plan.drafts.items():
+            accepted = drafts.count * accept
+            result.verdicts[index] = Verdict(drafts.count, [1] * accepted, [None] * accepted)
+        list(scheduler.update(result))
     return counts
 
 
@@ -43,12 +41,12 @@ def run(scheduler, steps, accept):
 def test_it_backs_off_and_comes_back(relative_size, sequences):
     scheduler, drafter = gpu_scheduler(relative_size, sequences)
     spent = sum(
-        drafter.wait_cost + max(counts) * drafter.pass_cost + sum(counts) * drafter.row_cost
+        drafter.wait_cost + max(counts) * drafter.pass_cost + sum(counts) * drafter.token_cost
         for counts in run(scheduler, 256, accept=False)
         if counts
     )
     assert 0 < spent < 0.025 * 256
-    deepest = min(MAX_DRAFTS, drafter.rows // sequences - 1)
+    deepest = min(MAX_DRAFTS, drafter.max_tokens // sequences - 1)
     assert run(scheduler, 200, accept=True)[-1] == [deepest] * sequences
 
 

@@ -1,17 +1,17 @@
-"""The real scheduler and runner, stepped in this process: no server, so no start-up to wait for."""
+"""The real engine and runner, in this process: no server, so no start-up to wait for."""
 
+import asyncio
 import multiprocessing
 import tempfile
-from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 
 from tailrace.config import EngineSettings
-from tailrace.kv_cache.manager import CacheManager
+from tailrace.engine.engine import Engine
 from tailrace.protocol import Sampling, Start
-from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
 from tailrace.worker.startup import load_runner
 
@@ -24,54 +24,91 @@ class Output:
     cached_tokens: int = field(default=0, compare=False)
 
 
+class _Workers:
+    """Stands in for the supervisor. It has one runner, and launches each step as it is sent."""
+
+    def __init__(self, runner):
+        self.runner, self.results = runner, None
+
+    def send(self, plan):
+        try:
+            self.results.put_nowait(self.runner.sample(self.runner.forward(plan), {}))
+        except BaseException as error:  # the event loop would only log it
+            self.results.put_nowait(error)
+
+    async def next_result(self):
+        if isinstance(result := await self.results.get(), BaseException):
+            raise result
+        return result()
+
+
+class _Listener:
+    def __init__(self):
+        self.output, self.done = Output(), asyncio.get_running_loop().create_future()
+
+    def on_token(self, token, logprobs, finish):
+        self.output.tokens.append(token)
+        self.output.logprobs.append(logprobs)
+        if finish:
+            self.done.set_result(None)
+
+    def on_error(self, error):
+        if not self.done.done():
+            self.done.set_exception(error)
+
+
 class Offline:
     @torch.inference_mode()
     def __init__(self, folder, rank=0, rendezvous="", **settings):
         self.settings = EngineSettings(**{"device": "cpu"} | settings)
         start = Start(str(folder), self.settings, 2**30, rank, rendezvous)
         self.runner, self.ready = load_runner(start, lambda _: None)
+        self._workers = _Workers(self.runner)
         self.reset()
 
-    def reset(self, budget=None, blocks=None):
+    def reset(self, budget=None, blocks=None, **changes):
         """Empty the cache, and perhaps shrink the step or the cache."""
         ready = self.ready
-        cache = CacheManager(blocks or ready.num_blocks, ready.block_size, ready.reuses_prefixes)
-        self.scheduler = Scheduler(cache, self.settings.max_num_seqs, budget or ready.token_budget)
+        sizes = {"token_budget": budget or ready.token_budget}
+        sizes["num_blocks"] = blocks or ready.num_blocks
+        self.engine = Engine(self._workers, replace(ready, **sizes | changes), self.settings)
+        self.scheduler = self.engine.scheduler
+        # A third step flies by the clock, on which ranks would disagree.
+        self.engine.brief_step = 0
         return self
 
-    @torch.inference_mode()
     def run(self, prompts, max_tokens, score=False, **sampling):
-        outputs, start = {}, self.ready.decoder_start
-        for prompt in prompts:
-            source, tokens = ([], list(prompt)) if start is None else (prompt, [start])
-            seq = Sequence(
-                tokens, max_tokens, Sampling(**{"logprobs": 2} | sampling), source=source
-            )
-            seq.prompt_logprobs = [] if score else None
-            outputs[seq] = Output()
-            self.scheduler.add(seq)
-        in_flight = deque()
-        while True:
-            while len(in_flight) < 2 and (step := self.scheduler.schedule()):
-                in_flight.append((step, self.runner.sample(self.runner.forward(step.plan), {})))
-            if not in_flight:
-                break
-            step, wait = in_flight.popleft()
-            self._apply(step, wait(), outputs)
-        for seq, output in outputs.items():
-            assert seq.finished
-            output.prompt_logprobs, output.cached_tokens = seq.prompt_logprobs, seq.cached_tokens
-        return list(outputs.values())
+        return self.run_each([(prompt, sampling) for prompt in prompts], max_tokens, score)
 
-    def _apply(self, step, result, outputs):
-        for chunk, entries in zip(step.plan.scored, result.prompt_logprobs, strict=True):
-            step.sequences[chunk].add_prompt_logprobs(step.plan.starts[chunk], entries)
-        for index, chunk in enumerate(step.plan.sampled):
-            seq = step.sequences[chunk]
-            if not seq.finished:
-                self.scheduler.confirm(seq, result.tokens[index])
-                outputs[seq].tokens.append(result.tokens[index])
-                outputs[seq].logprobs.append(result.logprobs.get(index))
+    @torch.inference_mode()
+    def run_each(self, requests, max_tokens, score=False):
+        """Each request is a prompt and its sampling settings."""
+        sequences, start = [], self.ready.decoder_start
+        for prompt, sampling in requests:
+            source, tokens = ([], list(prompt)) if start is None else (prompt, [start])
+            settings, scores = Sampling(**{"logprobs": 2} | sampling), [] if score else None
+            sequences.append(
+                Sequence(tokens, max_tokens, settings, prompt_logprobs=scores, source=source)
+            )
+        outputs = asyncio.run(self._serve(sequences))
+        for seq, output in zip(sequences, outputs, strict=True):
+            output.prompt_logprobs, output.cached_tokens = seq.prompt_logprobs, seq.cached_tokens
+        return outputs
+
+    async def _serve(self, sequences):
+        self._workers.results, self.engine.failure = asyncio.Queue(), None
+        running, listeners = asyncio.create_task(self.engine.run()), []
+        for seq in sequences:
+            listeners.append(_Listener())
+            self.engine.submit([(seq, listeners[-1])])
+        try:
+            await asyncio.gather(*(listener.done for listener in listeners))
+            while self.scheduler.in_flight:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+        finally:
+            if running.done():
+                running.result()
+        return [listener.output for listener in listeners]
 
 
 class RankPool:

@@ -1,5 +1,6 @@
 """A real `tailrace serve` process on a free loopback port."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -39,6 +40,11 @@ def read_events(response):
             yield data if data == "[DONE]" else json.loads(data)
 
 
+def _is_worker(process):
+    with contextlib.suppress(psutil.Error):
+        return ".worker.main import" in " ".join(process.cmdline())
+
+
 class Server:
     def __init__(self, model, *flags, device="cpu", command=TAILRACE, **popen):
         self._scratch = tempfile.TemporaryDirectory()
@@ -76,7 +82,7 @@ class Server:
 
     @property
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return list(filter(_is_worker, psutil.Process(self.process.pid).children()))
 
     def complete(self, **body):
         response = self.http.post("/v1/completions", json=body)

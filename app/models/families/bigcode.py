@@ -12,15 +12,17 @@ def has_split_attention(config: ModelConfig) -> bool:
 
 
 def spec(config: ModelConfig) -> ModelSpec:
-    if config.text("model_type") == "gpt_bigcode":  # which has no such option, unlike gpt2
-        plain = config.values | {"scale_attn_by_inverse_layer_idx": False}
-        config = ModelConfig(plain, config.tensor_names)
-    base, split = gpt2.spec(config, "gelu_pytorch_tanh"), has_split_attention(config)
-    architectures = [config.text("model_type"), *(config.values.get("architectures") or ())]
-    return replace(
-        base,
-        names=replace(base.names, qkv=("attn.q_attn", "attn.kv_attn")) if split else base.names,
-        kv_heads=1 if split or config.flag("multi_query", default=True) else base.heads,
+    attention, mlp = gpt2.parts(config, "gelu_pytorch_tanh")
+    kind, split = config.text("model_type"), has_split_attention(config)
+    architectures = [kind, *(config.values.get("architectures") or ())]
+    transposed = any(str(name).lower().startswith("gpt2") for name in architectures)
+    attention = replace(
+        attention,
+        qkv=("attn.q_attn", "attn.kv_attn") if split else attention.qkv,
+        kv_heads=1 if split or config.flag("multi_query", default=True) else attention.heads,
         qkv_interleaved=True,
-        transposed=any(str(name).lower().startswith("gpt2") for name in architectures),
+        transposed=transposed,
     )
+    # gpt_bigcode has no such option, unlike gpt2.
+    scales_by_layer = kind == "gpt2" and config.flag("scale_attn_by_inverse_layer_idx")
+    return gpt2.model(config, attention, replace(mlp, transposed=transposed), scales_by_layer)

@@ -11,6 +11,6 @@ _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "slidi
 
 def spec(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(_DEFAULTS)
-    base = llama.spec(config)
-    windows = read_windows(config, base.layers)
-    return replace(base, qkv_bias=False, out_bias=False, mlp_bias=False, windows=windows)
+    attention = replace(llama.attention(config), qkv_bias=False, out_bias=False)
+    base = llama.model(config, attention, llama.mlp(config))
+    return base.with_windows(read_windows(config, len(base.layers)))

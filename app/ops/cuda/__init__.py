@@ -24,7 +24,7 @@ from .matmul.packed import PackedMatmul
 class CudaOps(Ops):
     block_size = PAGE
     pads_rows = uses_graphs = True
-    row_tile = 256
+    token_tile = 256
 
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)

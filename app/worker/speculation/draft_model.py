@@ -3,94 +3,96 @@
 from collections.abc import Callable
 
 import numpy as np
-from torch import Tensor
 
-from ...kv_cache.storage import CacheLayout
-from ...models.batch import Batch
-from ...models.decoder import Decoder
+from ...kv_cache.groups import group_layers
+from ...models.base import Model
+from ...models.batch import Chunks
 from ...ops.base import Limits, Ops
 from ...protocol import Progress, StepPlan
-from ..graphs import Buckets, Pass
-from ..rows import Rows
-from ..sampler import Sampler
+from ..graphs import Buckets
+from ..paged_model import PagedModel
+from ..sampler import Draws, Sampler
+from ..tables import SequenceTable
+from .proposer import Drafted, Outcome, Proposer
 
-Chunk = tuple[int, int, int]  # row, start, count
+Chunk = tuple[int, int, int]  # seq_index, start, count
 
 
-class DraftModel:
+class DraftModel(Proposer):
     """Shares the large model's token table and block tables, and has a cache of its own."""
 
     def __init__(
-        self, model: Decoder, ops: Ops, limits: Limits, table: Rows, sampler: Sampler
+        self,
+        model: Model,
+        ops: Ops,
+        limits: Limits,
+        table: SequenceTable,
+        draws: Buckets,
+        tokenizer_size: int,
     ) -> None:
-        self._model, self._ops, self._table, self._sampler = model, ops, table, sampler
-        self._budget, heads = limits.tokens, model.heads
-        self.layout = CacheLayout(
-            model.cached_layers, heads.kv, ops.block_size, heads.dim, ops.dtype
-        )
+        self._block_size, self._table, self._budget = ops.block_size, table, limits.tokens
+        grouping = group_layers([0] * len(model.cached_layers))
+        self._model = PagedModel(model, ops, limits, table, grouping)
+        self._sampler = Sampler(model.logits, ops, table, draws, tokenizer_size)
+        self.block_bytes = self._model.block_bytes
+        self._computed = [0] * limits.sequences  # each sequence's tokens in this model's cache
+        self._reused = [0] * limits.sequences  # its blocks that came from a cached prefix
         self.allocate_cache(1)
-        self._attention = ops.attention(heads, limits)
-        sizes = Buckets(limits.tokens, ops.pads_rows)
-        self._decode = Pass(self._run, ops, sizes, table.tokens)
-        self._computed = [0] * limits.sequences  # each row's tokens in this model's cache
-        self._reused = [0] * limits.sequences  # each row's blocks that came from a cached prefix
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._cache = self.layout.allocate(num_blocks, self._ops.device)
-        self._complete = np.zeros(num_blocks, bool)  # the blocks that this model has filled
+    def allocate_cache(self, pool_size: int) -> None:
+        self._model.allocate_cache(pool_size)
+        self._complete = np.zeros(pool_size, bool)  # the blocks that this model has filled
 
     def capture_graphs(self, report: Callable[[Progress], None]) -> None:
-        self._sampler.capture(self._decode.capture(report, "Capturing the draft model's graphs"))
+        hidden = self._model.capture_graphs(report, "Capturing the draft model's graphs")
+        self._sampler.capture(hidden)
 
-    def update(self, plan: StepPlan) -> None:
-        """Forget the rows and blocks that have changed hands."""
-        starts = dict(zip(plan.rows, plan.starts, strict=True)) if plan.admissions else {}
-        for row in (admission.row for admission in plan.admissions):
-            self._computed[row], self._reused[row] = 0, starts[row] // self._ops.block_size
-        for row, first, blocks in plan.new_blocks:
-            self._complete[blocks if first else blocks[self._reused[row] :]] = False
+    def select(
+        self, plan: StepPlan, wanted: list[Drafted], outcomes: dict[int, Outcome]
+    ) -> list[Drafted]:
+        """Forgets rejected drafts, and the sequences and blocks that have changed hands."""
+        for seq_index, outcome in outcomes.items():
+            confirmed = outcome.drafted.start + outcome.accepted
+            self._computed[seq_index] = min(self._computed[seq_index], confirmed)
+        starts = dict(zip(plan.seq_indices, plan.starts, strict=True)) if plan.admissions else {}
+        for seq_index in (admission.seq_index for admission in plan.admissions):
+            self._computed[seq_index] = 0
+            self._reused[seq_index] = starts[seq_index] // self._block_size
+        for seq_index, _, first, blocks in plan.new_blocks:
+            self._complete[blocks[max(self._reused[seq_index] - first, 0) :]] = False
+        return wanted
 
-    def rewind(self, row: int, confirmed: int) -> None:
-        self._computed[row] = min(self._computed[row], confirmed)
-
-    def draft(self, wanted: list[Chunk]) -> set[int]:
-        """Write `count` drafts into each row from `start` on, with the large model's noise.
-
-        Returns the rows that got theirs. The others are too far behind to catch up in one step.
-        """
-        budget, chunks, ready = self._budget, list[Chunk](), list[Chunk]()
-        for row, length, count in wanted:
+    def propose(self, plan: StepPlan, selected: list[Drafted]) -> list[Drafted]:
+        """With the large model's noise. A sequence that is too far behind only catches up."""
+        budget, chunks, ready = self._budget, list[Chunk](), list[Drafted]()
+        for d in selected:
             if budget:
-                chunks.append(self._catch_up(row, length, budget))
+                chunks.append(self._catch_up(d.seq_index, d.start, budget))
                 budget -= chunks[-1][2]
-                if self._computed[row] == length:
-                    ready.append((row, length, count))
+                if self._computed[d.seq_index] == d.start:
+                    ready.append(d)
         self._advance(chunks, len(ready))  # only the last can have fallen short
-        for depth in range(1, max((count for _, _, count in ready), default=0)):
-            chunks = [(row, length + depth - 1, 1) for row, length, count in ready if depth < count]
+        for depth in range(1, max((d.count for d in ready), default=0)):
+            chunks = [(d.seq_index, d.start + depth - 1, 1) for d in ready if depth < d.count]
             self._advance(chunks, len(chunks))
-        return {row for row, _, _ in ready}
+        return ready
 
-    def _catch_up(self, row: int, length: int, budget: int) -> Chunk:
-        size, blocks = self._ops.block_size, self._table.block_tables[row]
-        start = min(self._computed[row], length - 1)  # the last token's logits are needed
-        while start // size < self._reused[row] and self._complete[blocks[start // size]]:
+    def _catch_up(self, seq_index: int, length: int, budget: int) -> Chunk:
+        size, blocks = self._block_size, self._table.block_tables[0, seq_index]
+        start = min(self._computed[seq_index], length - 1)  # the last token's logits are needed
+        while start // size < self._reused[seq_index] and self._complete[blocks[start // size]]:
             start += size - start % size
-        end = self._computed[row] = min(length, start + budget)
+        end = self._computed[seq_index] = min(length, start + budget)
         self._complete[blocks[: end // size]] = True
-        return row, start, end - start
+        return seq_index, start, end - start
 
     def _advance(self, chunks: list[Chunk], drawing: int) -> None:
         """Compute the chunks, and draw a token after each of the first `drawing`."""
-        rows, starts, counts = map(list, zip(*chunks, strict=True))
-        packing = self._table.pack(rows, starts, counts)
-        self._attention.plan(packing.spans)
-        hidden, spans = self._decode(packing), packing.spans
+        step = self._model.prepare(Chunks(*zip(*chunks, strict=True)))
+        hidden, spans = self._model.run(step), step.packings[0].spans
         if drawing:
-            sources, lengths = spans.cu_seqlens[1 : drawing + 1] - 1, spans.key_counts[:drawing]
-            self._sampler.draw(hidden, sources, np.array(rows[:drawing], np.int32), lengths, {})
-        for row, start, count in chunks:
-            self._computed[row] = start + count
-
-    def _run(self, token_ids: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        return self._model(Batch(token_ids, positions, slots, self._cache, self._attention))
+            sources, positions = spans.cu_seqlens[1 : drawing + 1] - 1, spans.key_counts[:drawing]
+            seq_indices = np.array(step.chunks.seq_indices[:drawing], np.int32)
+            self._sampler.draw(hidden, Draws(sources, seq_indices, positions, {}))
+        for seq_index, start, count in chunks:
+            self._computed[seq_index] = start + count

@@ -161,7 +161,11 @@ def _attention_kernel(
 
         peak, mass, total = part if NARROW else _merge(state, part)
         if split:
-            parts = tl.load(plan + HEADER + tokens, live, 0) + low // SEGMENT
+            if CAUSAL:  # counted from a token's last segment, since a window skips its first ones
+                later = positions // SEGMENT - low // SEGMENT
+                parts = tl.load(plan + HEADER + tokens + 1, live, 0) - 1 - later
+            else:
+                parts = tl.load(plan + HEADER + tokens, live, 0) + low // SEGMENT
             slots = parts * (KV_HEADS * GROUP) + heads
             tl.store(part_stats + 2 * slots, peak, live)
             tl.store(part_stats + 2 * slots + 1, mass, live)
@@ -227,7 +231,9 @@ class PagedAttention(Attention):
         # With a warp for each job, there are enough of them to hide each other's loads.
         narrow = {"TILE": layout.NARROW_TILE, "num_stages": 1 + (self._dims <= 64), "num_warps": 1}
         self._narrow = chip.sm_count * 8, narrow | {"NARROW": 1}
-        self._has_narrow = self._has_tma and self._dims <= 128 and heads.group <= layout.NARROW_TILE
+        # One warp uses other tensor core instructions, known to give the same bits only on Hopper.
+        fits_narrow = self._dims <= 128 and heads.group <= layout.NARROW_TILE
+        self._has_narrow = chip.hopper and self._has_tma and fits_narrow
         self._enough_narrow = 4 * chip.sm_count // heads.kv
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:

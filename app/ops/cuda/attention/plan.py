@@ -7,6 +7,7 @@ and merged in order, so any of these ways to compute a token gives the same bits
 - A prefill tile walks through all of its segments.
 - A decoding token has a job for each segment, which run side by side and are merged afterwards.
 - Neighbouring tokens that share a whole segment share its job, and so read its keys once.
+- Segments that a window has left are skipped, since their sums would be empty.
 
 Most decoding jobs have a few rows and one segment. Where there are many such narrow jobs, they go
 in a list of their own, for programs with a quarter of the rows.
@@ -74,24 +75,33 @@ def _runs(spans: Spans, counts: Ints, seen: Ints, split_tokens: int) -> tuple[In
     whole[:, 4] = spans.key_counts
     if spans.key_counts.max() <= SEGMENT:
         return offsets, whole
-    segments = -(-spans.key_counts // SEGMENT)
+    segments, window = -(-spans.key_counts // SEGMENT), spans.window
+    skipped = np.zeros_like(segments)
+    if window:
+        skipped = np.maximum(spans.key_counts - counts - window + 1, 0) // SEGMENT
+        whole[:, 3], segments = skipped * SEGMENT, segments - skipped
     split = (segments > 1) & (counts <= MAX_SPLIT_CHUNK) & (starts + counts <= split_tokens)
     split &= (segments * counts * split).cumsum() <= MAX_PARTS
     if not split.any():
         return offsets, whole
     owners = unroll(counts)[0][:split_tokens]
-    parts = -(-seen[: len(owners)] // SEGMENT) * split[owners]
+    firsts = skipped[owners]
+    parts = (-(-seen[: len(owners)] // SEGMENT) - firsts) * split[owners]
     offsets[1 : len(parts) + 1] = parts
-    pieces = _segment_runs(parts, owners, seen, spans.block_tables)
+    pieces = _segment_runs(firsts, parts, owners, seen, spans)
     return offsets.cumsum(dtype=np.int32), np.concatenate([whole[~split], pieces])
 
 
-def _segment_runs(parts: Ints, owners: Ints, seen: Ints, tables: Ints) -> Ints:
-    segment, token = np.nonzero(np.arange(parts.max())[:, None] < parts)
+def _segment_runs(firsts: Ints, parts: Ints, owners: Ints, seen: Ints, spans: Spans) -> Ints:
+    part, token = np.nonzero(np.arange(parts.max())[:, None] < parts)
+    segment = firsts[token] + part
     seq, low = owners[token], segment * SEGMENT
     high = np.minimum(seen[token], low + SEGMENT)
     # A full block stands for every token before it too, so it names a whole segment's keys.
-    keys = np.where(high == low + SEGMENT, tables[seq, (high - 1) // PAGE], -1 - seq)
+    is_whole = high == low + SEGMENT
+    if spans.window:  # a job reads through its first token's table, which must have them all
+        is_whole &= low >= seen[token] - spans.window
+    keys = np.where(is_whole, spans.block_tables[seq, (high - 1) // PAGE], -1 - seq)
     begins = np.ones(len(token), bool)
     begins[1:] = (keys[1:] != keys[:-1]) | (np.diff(token) != 1) | (np.diff(segment) != 0)
     first = np.flatnonzero(begins)

@@ -1,0 +1,22 @@
+"""The dense feed-forward."""
+
+from torch import Tensor
+
+from ...loading.weights import Weights
+from ...sharding.layers import Projection, column_parallel, row_parallel
+from ...sharding.partition import feature_share
+from ..spec import MlpSpec
+
+
+class Mlp:
+    def __init__(self, spec: MlpSpec, weights: Weights, path: str, hidden_size: int) -> None:
+        group, stored = weights.group, (spec.bias, spec.transposed)
+        features = feature_share(spec.size, group.size, group.rank)
+        ups = [Projection(path + name, spec.size, hidden_size, *stored) for name in spec.up]
+        up = column_parallel(weights, [(projection, features) for projection in ups])
+        self._up = weights.ops.activated(up, spec.activation, gated=len(ups) == 2)
+        down = Projection(path + spec.down, hidden_size, spec.size, *stored)
+        self._down = row_parallel(weights, group, down, features)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._up(x))

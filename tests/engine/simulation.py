@@ -1,0 +1,98 @@
+"""A worker that knows only what the plans say, and checks every read of its cache."""
+
+from tailrace.protocol import Logprobs, StepResult, Verdict
+
+STOP = 0
+
+
+def next_token(history):
+    """Often a repeat, so that n-grams find something."""
+    return history[-2:][0] if hash(history) % 3 else hash(history) % 13
+
+
+def expected_tokens(seq):
+    tokens = seq.tokens[: seq.prompt_len]
+    for _ in range(seq.max_tokens):
+        tokens.append(next_token((*seq.source, *tokens)))
+        if tokens[-1] == STOP:
+            break
+    return tokens
+
+
+class Worker:
+    """Each cache slot holds its group and the whole history that it stands for, so a block that is
+    stale, unwritten or wrongly shared shows as soon as it is read."""
+
+    def __init__(self, groups, block_size, rng):
+        self.groups, self.block_size, self.rng = groups, block_size, rng
+        self.slots, self.sequences = {}, {}
+        self.accepted = {}  # by seq_index, in the last step
+
+    def run(self, plan, salts):
+        for admission in plan.admissions:
+            self.sequences[admission.seq_index] = admission, admission.tokens[:], {}
+        for seq_index, group, first, blocks in plan.new_blocks:
+            table = self.sequences[seq_index][2]
+            table |= {(group, index): block for index, block in enumerate(blocks, first)}
+        starts, counts, drafted = plan.starts[:], plan.counts[:], {}
+        for chunk in plan.after_drafts:
+            starts[chunk] += self.accepted[plan.seq_indices[chunk]]
+        for index, drafts in plan.drafts.items():
+            chunk = plan.sampled[index]
+            end = starts[chunk] + counts[chunk]
+            drafted[index] = self.draft(plan.seq_indices[chunk], end, drafts)
+            counts[chunk] += drafted[index]
+        self.attend(plan, list(zip(plan.seq_indices, salts, starts, counts, strict=True)))
+
+        result, self.accepted = StepResult([]), {}
+        for chunk in plan.scored:
+            prompt_len = self.sequences[plan.seq_indices[chunk]][0].prompt_len
+            end = min(starts[chunk] + counts[chunk] + 1, prompt_len)
+            result.prompt_logprobs.append(
+                [Logprobs(position, [], []) for position in range(starts[chunk] + 1, end)]
+            )
+        for index, chunk in enumerate(plan.sampled):
+            seq_index, end = plan.seq_indices[chunk], starts[chunk] + plan.counts[chunk]
+            first, *further = self.sample(seq_index, end, drafted.get(index, 0))
+            result.tokens.append(first)
+            self.accepted[seq_index] = len(further)
+            if drafted.get(index):
+                result.verdicts[index] = Verdict(drafted[index], further, [None] * len(further))
+        return result
+
+    def attend(self, plan, chunks):
+        admitted, written, read = {a.seq_index for a in plan.admissions}, [], []
+        for seq_index, salt, start, count in chunks:
+            admission, tokens, table = self.sequences[seq_index]
+            source = tuple(admission.source)
+            for number, group in enumerate(self.groups):
+                first = max(start - group.window + 1, 0) if group.window else 0
+                crosses = group.kind == "cross"
+                for at in range(len(source)) if crosses else range(first, start + count):
+                    slot = table[number, at // self.block_size], at % self.block_size
+                    history = at if crosses else (salt, tuple(tokens[: at + 1]))
+                    read.append((slot, (number, source, history)))
+                    if seq_index in admitted if crosses else at >= start:
+                        written.append(read[-1])
+        assert len(dict(written)) == len(written), "two tokens share a slot"
+        self.slots |= written
+        assert all(self.slots[slot] == content for slot, content in read)
+
+    def draft(self, seq_index, length, drafts):
+        """Like the real one, it may draft nothing. A draft model is right three times in four."""
+        if self.rng.random() < 0.1:
+            return 0
+        tokens = self.sequences[seq_index][1]
+        assert len(tokens) == length
+        for depth in range(drafts.count):
+            modelled = next_token(tuple(tokens)) + (self.rng.random() < 0.25)
+            tokens.append(drafts.guessed(length)[depth] if drafts.guess else modelled)
+        return drafts.count
+
+    def sample(self, seq_index, length, drafted):
+        admission, tokens, _ = self.sequences[seq_index]
+        drafts, tokens[length:] = tokens[length : length + drafted], []
+        for draft in [*drafts, None]:
+            tokens.append(next_token((*admission.source, *tokens)))
+            if tokens[-1] != draft:
+                return tokens[length:]
