@@ -11,6 +11,8 @@ import pytest
 import tokenizers
 
 from tailrace.api.http import responses
+from tailrace.api.http.dialect import set_dialect
+from tailrace.api.openai.dialect import OPENAI
 from tailrace.api.openai.envelope import Envelope, StreamOptions
 from tailrace.config import EngineSettings
 from tailrace.engine.engine import Engine
@@ -90,7 +92,8 @@ def stream(generation, on_write):
 
     envelope = Envelope(generation, "cmpl", "text", "m", lambda choice: choice.take().text)
     events = envelope.stream(StreamOptions(include_usage=True))
-    return asyncio.create_task(responses.EventStream(generation, events, str)({}, None, send))
+    set_dialect(scope := {}, OPENAI)
+    return asyncio.create_task(responses.EventStream(generation, events)(scope, None, send))
 
 
 @pytest.fixture
@@ -108,7 +111,7 @@ def test_a_lone_stream_gets_each_token_at_once_and_its_ending_in_one_write(run, 
         await reader
         assert all(b'"choices":["a"]' in data for data in writes)
         assert b'"completion_tokens":5' in writes[-1]
-        assert writes[-1].endswith(responses.DONE)
+        assert writes[-1].endswith(b"data: [DONE]\n\n")
 
     run(scenario)
 
@@ -164,7 +167,9 @@ def test_a_silent_stream_gets_comments_until_it_ends(run, monkeypatch):
         await rig.step(A)
         await reader
         await asyncio.sleep(0.01)
-        assert [writes.get_nowait() for _ in range(writes.qsize())][-1].endswith(responses.DONE)
+        assert [writes.get_nowait() for _ in range(writes.qsize())][-1].endswith(
+            b"data: [DONE]\n\n"
+        )
 
     run(scenario)
 
@@ -193,9 +198,9 @@ def test_streams_wait_only_while_the_loop_is_saturated(monkeypatch, load):
     async def scenario():
         loop, rests = asyncio.get_running_loop(), []
         loop.call_later = lambda delay, then: (rests.append(delay), loop.call_soon(then))
-        middles, events = wakeups.Wakeups().middles, [asyncio.Event() for _ in range(50)]
+        mid_stream, events = wakeups.Wakeups().mid_stream, [asyncio.Event() for _ in range(50)]
         for event in events:
-            middles.add(event)
+            mid_stream.add(event)
         await pass_turns(20)
         del loop.call_later
         assert all(event.is_set() for event in events)
