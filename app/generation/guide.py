@@ -3,12 +3,12 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 
 from llguidance import LLMatcher
 
 from ..errors import RequestError
-from .grammar import Grammar, describe_failure
+from ..text.matchers import describe_failure
+from .grammar import Grammar
 from .options import Options
 
 
@@ -35,32 +35,45 @@ class Guide:
     """`min_tokens` and `ignore_eos` hold only for as long as the grammar offers another token."""
 
     def __init__(self, grammar: Grammar, endings: Endings) -> None:
-        self._grammar, self._endings = grammar, endings
+        self._grammar, self._lexer, self._endings = grammar, grammar.lexer, endings
+        self._tokens: list[int] = []
 
-    @cached_property
     def _matcher(self) -> LLMatcher:
-        return self._grammar.start.deep_copy()  # not before it runs: a queue can be long
+        try:
+            return self._lexer.matcher(self, self._tokens)
+        except ValueError as error:
+            raise self._failure(str(error)) from None
+
+    def _failure(self, cause: str) -> RequestError:
+        param = self._grammar.param
+        return RequestError(f"{param} cannot be enforced: {cause}.", param)
+
+    def close(self) -> None:
+        """Free the matcher, which can be large, while the request's other choices go on."""
+        self._lexer.release(self)
 
     def mask(self, produced: int) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            param, cause = self._grammar.param, describe_failure(self._matcher)
-            raise RequestError(f"{param} cannot be enforced: {cause}.", param)
+        matcher = self._matcher()
+        mask = self._lexer.mask(matcher)
+        if matcher.is_error():
+            raise self._failure(describe_failure(matcher))
         return self._with_endings(mask, produced)
 
     def masks_after(self, drafts: list[int], produced: int) -> list[bytes]:
         """The mask after each draft, up to the first that is refused or completes the text."""
         masks: list[bytes] = []
-        if not self._matcher.validate_tokens(drafts[:1]):
+        matcher = self._matcher()
+        if not matcher.validate_tokens(drafts[:1]):
             return masks
-        matcher = self._matcher.deep_copy()  # a failure is final, and drafts may never happen
+        matcher = matcher.deep_copy()  # a failure is final, and drafts may never happen
         for count, token in enumerate(drafts, produced + 1):
             if not matcher.consume_token(token) or matcher.is_stopped():
                 break
-            mask = matcher.compute_bitmask()
+            mask = self._lexer.mask(matcher)
             masks.append(
                 bytes(len(mask)) if matcher.is_error() else self._with_endings(mask, count)
             )
+        self._lexer.check(matcher)
         return masks
 
     def _with_endings(self, mask: bytes, produced: int) -> bytes:
@@ -75,7 +88,11 @@ class Guide:
 
     def completes(self, token: int) -> bool:
         """Take a token, and say whether nothing can follow it. `mask` reports a failure."""
-        return self._matcher.consume_token(token) and self._matcher.is_stopped()
+        matcher = self._matcher()
+        self._tokens.append(token)
+        consumed = matcher.consume_token(token)
+        self._lexer.check(matcher)
+        return consumed and matcher.is_stopped()
 
 
 def _bits(ids: Collection[int]) -> int:

@@ -1,5 +1,6 @@
 """What an output must look like, written as grammars in llguidance's dialect of Lark."""
 
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,10 +9,10 @@ from typing import Any
 import msgspec
 from llguidance import regex_to_lark
 
-MAX_GRAMMAR_BYTES = 2**20
+from . import sandbox
 
-# With more freedom than one space, a model that is denied its next word pads for ever.
-_JSON_STYLE = {"whitespace_pattern": " ", "coerce_one_of": True}
+MAX_GRAMMAR_BYTES = 2**20
+_CACHED_SCHEMA_BYTES = 2**15
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,28 @@ def check_size(encoded: bytes) -> None:
 
 
 def json_value(schema: dict[str, Any], lenient: bool = False) -> str:
-    """`lenient` passes over the keywords that cannot be enforced."""
+    """Only values that fit, or a ValueError. `lenient` passes over what cannot be enforced."""
     check_size(msgspec.json.encode(schema))  # `json` would hold the GIL far longer over a huge one
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
+    text = json.dumps(schema)
+    return (_cached_json if len(text) <= _CACHED_SCHEMA_BYTES else _json)(text, lenient)
+
+
+def _json(text: str, lenient: bool) -> str:
+    return sandbox.call(_rewrite, text, lenient)
+
+
+_cached_json = functools.lru_cache(1024)(_json)  # an agent sends the same tools with every turn
+
+
+def _rewrite(text: str, lenient: bool) -> str:
+    from .json_schema import expression  # only the sandbox needs its libraries
+
+    return expression(text, lenient)
 
 
 def regex(pattern: str) -> str:
     r"""`\d` is 0 to 9: whoever asks for digits means to parse them."""
+    check_size(pattern.encode())
     return f"/{regex_to_lark(pattern, 'd')}/"
 
 

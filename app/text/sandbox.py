@@ -5,6 +5,7 @@ of input can overflow their stacks, fill the memory, or occupy them for hours.
 """
 
 import contextlib
+import math
 import os
 import pickle
 import resource
@@ -12,12 +13,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
-MAX_SECONDS = 5  # of CPU time
-MAX_BYTES = 256 * 2**20
+_CALL_SECONDS = 4  # of CPU time
+_MAX_BYTES = 160 * 2**20
 _STACK_BYTES = 2**21  # a quarter of the usual, so that what passes here has a margin outside
 
 _P = ParamSpec("_P")
@@ -25,6 +28,7 @@ _T = TypeVar("_T")
 
 _idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
 _room = threading.Semaphore(4)
+_deadline = ContextVar("deadline", default=math.inf)
 
 
 class TooComplexError(ValueError):
@@ -34,6 +38,8 @@ class TooComplexError(ValueError):
 
 def call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     """Blocks, so keep it off the event loop. A ValueError is raised here too."""
+    if time.monotonic() > _deadline.get():
+        raise TooComplexError
     request = pickle.dumps((function, args, kwargs))
     with _room:
         process = _take_process()
@@ -51,6 +57,16 @@ def call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     if isinstance(result, ValueError):
         raise result
     return result
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """This thread starts no call after that long."""
+    before = _deadline.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(before)
 
 
 def close() -> None:
@@ -79,7 +95,7 @@ def _take_process() -> subprocess.Popen[bytes]:
 def _serve() -> None:
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         function, args, kwargs = pickle.load(sys.stdin.buffer)
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, _CALL_SECONDS)
         try:
             result: Any = function(*args, **kwargs)
         except ValueError as error:
@@ -90,6 +106,6 @@ def _serve() -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_serve).start()

@@ -37,10 +37,13 @@ def regex(pattern):
     "body",
     [
         {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+        {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
+        {"response_format": {"type": "json_object", "schema": SCHEMA}},
+        {"response_format": {"type": "json_object", "json_schema": {"schema": SCHEMA}}},
         {"structured_outputs": {"json": SCHEMA}},
         {"structured_outputs": {"json": json.dumps(SCHEMA)}},
     ],
-    ids=range(3),
+    ids=range(6),
 )
 def test_json_schema(tiny_server, body):
     for text in texts(tiny_server, **body):
@@ -99,6 +102,33 @@ def test_neighbours_change_nothing_either_way(tiny_server):
     assert together == [tiny_server.choice(**body) for body in bodies]
 
 
+def optional_properties(count):
+    inner = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(count)}}
+    return {"type": "object", "properties": {"a": inner}, "required": ["a"]}
+
+
+def test_a_wide_nested_object_is_served_to_its_end(tiny_server):
+    schema, hurry = optional_properties(501), {ord('"'): 5, ord("}"): 4, ord("]"): 4}
+    for text in texts(tiny_server, structured_outputs={"json": schema}, logit_bias=hurry):
+        jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize(
+    "response_format",
+    [
+        {"type": "text", "schema": SCHEMA},
+        {"type": "json_schema", "schema": SCHEMA, "json_schema": {"schema": SCHEMA}},
+        {"type": "json_schema", "json_schema": {"schema": {}, "required": ["a"]}},
+    ],
+    ids=range(3),
+)
+def test_a_schema_is_never_dropped(tiny_server, response_format):
+    body = {"prompt": "x", "response_format": response_format}
+    assert (
+        refusal(tiny_server.http.post("/v1/completions", json=body))["param"] == "response_format"
+    )
+
+
 def chain_of_references(length):
     links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
@@ -118,10 +148,14 @@ def chain_of_references(length):
         ({"json": "{"}, "JSON object"),
         ({"json": chain_of_references(9000)}, "too complex"),
         ({"json": {"description": "a" * 2**21}}, "over 1 MiB"),
+        ({"json": {"oneOf": [{"type": "string"}, {"maxLength": 3}]}}, "oneOf"),
+        ({"json": {"enum": [9007199254740993]}}, "enum"),
+        ({"json": optional_properties(1001)}, "1,000 optional properties"),
+        ({"regex": r"\w" * 389_000}, "too complex"),
         ({"choice": []}, "at least 1"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_bad_constraint_is_explained(tiny_server, constraint, cause):
     body = json.dumps({"prompt": "x", "stream": True, "structured_outputs": constraint})

@@ -21,6 +21,8 @@ def parse_if_text(value: object) -> object:
 
 JsonOrText = Annotated[Json, BeforeValidator(parse_if_text, json_schema_input_type=Json | str)]
 _ANY_OBJECT = {"type": "object"}
+_WRAPPER = {"name", "description", "strict", "schema"}
+_MISPLACED = {"properties", "required", "additionalProperties", "items", "enum", "$defs"}
 
 
 def json_constraint(schema: Json, param: str) -> Constraint:
@@ -34,10 +36,24 @@ def regex_constraint(pattern: str, param: str) -> Constraint:
 class NamedSchema(Schema):
     json_schema: Json = Field(_ANY_OBJECT, alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_bare_schema(cls, data: Any) -> Any:
+        """Clients often leave out the wrapper, and put the schema's keywords in its place."""
+        if not isinstance(data, dict):
+            return data
+        keywords = {key: value for key, value in data.items() if key not in _WRAPPER}
+        if data.get("schema") is None:
+            return {"schema": keywords} if keywords else data
+        if misplaced := sorted(keywords.keys() & _MISPLACED):
+            raise ValueError(f"{misplaced[0]} belongs inside schema, not beside it")
+        return data
+
 
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    bare_schema: JsonOrText | None = Field(default=None, alias="schema")  # as llama.cpp takes it
 
     @model_validator(mode="before")
     @classmethod
@@ -53,13 +69,21 @@ class ResponseFormat(Schema):
         return data
 
     def constraint(self) -> Constraint | None:
+        param, named = "response_format", self.json_schema
+        schemas = [named.json_schema] if named else []
+        schemas += [] if self.bare_schema is None else [self.bare_schema]
+        if len(schemas) > 1:
+            raise RequestError(f"{param} takes one of json_schema and schema, not both.", param)
         if self.type == "text":
+            if schemas:
+                raise RequestError(f"{param} has a schema, so its type must be json_schema.", param)
             return None
-        if self.type == "json_object":
-            return json_constraint(_ANY_OBJECT, "response_format")
-        if self.json_schema is None:
-            raise RequestError("response_format.json_schema is missing.", "response_format")
-        return json_constraint(self.json_schema.json_schema, "response_format")
+        if self.type == "json_schema" and not schemas:
+            raise RequestError(f"{param}.json_schema is missing.", param)
+        schema = schemas[0] if schemas else {}
+        return json_constraint(
+            _ANY_OBJECT | schema if self.type == "json_object" else schema, param
+        )
 
 
 class StructuredOutputs(Schema):
