@@ -169,7 +169,7 @@ class Scene:
         """Each chunk is (sequence, start, count)."""
         packing = pack(*np.array(chunks, np.int32).T, self.tables, 16)
         positions = torch.from_numpy(packing.spans.positions)
-        queries = self.queries[torch.from_numpy(packing.rows), positions]
+        queries = self.queries[torch.from_numpy(packing.seq_indices), positions]
         attention = ops.attention(self.heads, Limits(len(queries), 256, self.LENGTH), self.causal)
         attention.plan(packing.spans)
         cache = as_reference_stores_it(self.cache) if isinstance(ops, ReferenceOps) else self.cache

@@ -214,7 +214,7 @@ class Scene:
         rows, starts, counts = np.array(chunks, np.int32).T
         packing = pack(rows, starts, counts, self.tables, 64)
         positions = torch.from_numpy(packing.spans.positions).to(DEVICE)
-        queries = self.queries[torch.from_numpy(packing.rows).to(DEVICE), positions]
+        queries = self.queries[torch.from_numpy(packing.seq_indices).to(DEVICE), positions]
         ops.block_size = 64
         attention = ops.attention(self.heads, Limits(len(queries), 256, self.length), causal)
         attention.plan(packing.spans)
