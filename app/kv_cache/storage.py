@@ -14,10 +14,11 @@ class CacheLayout:
     block_size: int
     head_dim: int
     dtype: torch.dtype
+    parts: int = 2  # keys and values; latent attention has only keys
 
     @property
     def block_bytes(self) -> int:
-        values = self.layers * 2 * self.kv_heads * self.block_size * self.head_dim
+        values = self.layers * self.parts * self.kv_heads * self.block_size * self.head_dim
         return values * self.dtype.itemsize
 
     def allocate(self, num_blocks: int, device: torch.device) -> list[Tensor]:
@@ -30,5 +31,5 @@ class CacheLayout:
             memory = torch.from_numpy(np.zeros(size, np.uint8))
         else:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)
-        shape = (self.layers, num_blocks, 2, self.kv_heads, self.block_size, self.head_dim)
+        shape = (self.layers, num_blocks, self.parts, self.kv_heads, self.block_size, self.head_dim)
         return list(memory.view(self.dtype).view(shape))

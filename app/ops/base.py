@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..sharding.group import Group
 from ..sharding.layers import Linear, ParallelVocabulary
+from .experts import ExpertActivation, ExpertMatrices, Experts, Router
 from .quantized import Quantized
 
 Ints = NDArray[np.int32]
@@ -47,6 +48,12 @@ class Heads:
     query: int
     kv: int
     dim: int
+    # Latent attention has one KV head, and no values: a key's first `latent` dims serve as them.
+    latent: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.dim
 
     @property
     def group(self) -> int:
@@ -73,6 +80,7 @@ class Scoring:
     scale: float
     window: int = 0  # a query sees only this many keys, its own included; 0 for all
     bias: ScoreBias | None = None
+    sinks: Tensor | None = None  # float32: for each head, one more score, whose value is zero
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,7 @@ class Attention(ABC):
     def __call__(
         self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
     ) -> Tensor:
-        """[token, head * dim] in and out. Rows past the planned tokens hold anything."""
+        """[token, head * dim] to [token, head * value_dim]. Padding tokens get anything."""
 
 
 class Ops(ABC):
@@ -162,6 +170,20 @@ class Ops(ABC):
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
         """Build a linear layer that keeps the matrix packed."""
 
+    def per_head_linear(self, weight: Tensor) -> Linear:
+        """From [head, output, input]. It takes any [token, head, input] view, and flattens."""
+        raise NotImplementedError
+
+    def experts(
+        self,
+        router: Router,
+        gate_up: ExpertMatrices,
+        down: ExpertMatrices,
+        activation: ExpertActivation,
+    ) -> Experts:
+        """Build a mixture of gated MLPs. The outputs of `gate_up` are [all gates | all ups]."""
+        raise NotImplementedError
+
     def vocabulary(
         self, group: Group, size: int, table: Tensor, head: Linear | None
     ) -> ParallelVocabulary:
@@ -204,6 +226,26 @@ class Ops(ABC):
         Values that are not finite are cached as zero: a later owner of the block multiplies
         them by zero, and must not get NaN.
         """
+
+    def rotate_and_cache_latent(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        kv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor,
+        norm: Norm,
+        interleaved: bool,
+    ) -> Tensor:
+        """The same for latent attention. Each head's query becomes [absorbed | rotated].
+
+        `absorbed` is [token, head * latent], and `queries` a [token, head, rotary] view. `kv` is a
+        [token, latent | rotary] view, and is cached with its latent normalized. If `interleaved`,
+        neighbouring dims turn together, else those that lie half of the rotary dims apart.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention: ...

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Kind = Literal["int4", "int8", "nf4", "fp4", "fp8"]
+Kind = Literal["int4", "int8", "nf4", "fp4", "mxfp4", "fp8"]
 
-BITS: dict[Kind, int] = {"int4": 4, "nf4": 4, "fp4": 4, "int8": 8, "fp8": 8}
+BITS: dict[Kind, int] = {"int4": 4, "nf4": 4, "fp4": 4, "mxfp4": 4, "int8": 8, "fp8": 8}
 FP8_MAX = 448.0
 RUN_LENGTHS = (32, 64, 128)
 
-# What each code stands for, as bitsandbytes defines it.
+# What each code stands for, as bitsandbytes and the OCP's microscaling formats define it.
 _FP4_MAGNITUDES = [sixteenths / 192 for sixteenths in (0, 1, 128, 192, 64, 96, 32, 48)]
 TABLES: dict[Kind, list[float]] = {
     "nf4": [
@@ -22,6 +22,7 @@ TABLES: dict[Kind, list[float]] = {
         *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0),
     ],
     "fp4": [sign * magnitude for sign in (1, -1) for magnitude in _FP4_MAGNITUDES],
+    "mxfp4": [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)],
 }
 
 

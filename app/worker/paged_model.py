@@ -30,9 +30,9 @@ class PagedModel:
         self.model, self._ops, self._table, self._grouping = model, ops, table, grouping
         self._groups = [group for group in grouping.groups if group.kind != "cross"]
         self.heads = model.cached_layers[0].heads if model.cached_layers else Heads(1, 1, 0)
-        self._layout = CacheLayout(
-            grouping.layers_per_block, self.heads.kv, ops.block_size, self.heads.dim, ops.dtype
-        )
+        page = self.heads.kv, ops.block_size, self.heads.dim
+        parts = 1 if self.heads.latent else 2
+        self._layout = CacheLayout(grouping.layers_per_block, *page, ops.dtype, parts)
         self.block_bytes = self._layout.block_bytes + model.own_cache_bytes * ops.block_size
         self._attentions: list[Attention] = []
         if model.cached_layers:

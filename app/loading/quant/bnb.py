@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 
 from ...errors import StartupError
-from ...ops.quantized import TABLES, Kind, Quantized, code_values, even_groups
+from ...ops.quantized import Kind, Quantized, code_values, even_groups
 from ..model_config import ModelConfig
 from .source import Reader, StoredLayer
+
+_KINDS: tuple[Kind, ...] = "nf4", "fp4"
 
 
 def bnb_reader(config: ModelConfig) -> Reader:
     name = config.text("bnb_4bit_quant_type", default="fp4")
-    if name not in TABLES:
+    if name not in _KINDS:
         config.refuse("bnb_4bit_quant_type", name, "use an nf4 or fp4 checkpoint")
     return _read
 
 
 def _read(layer: StoredLayer) -> Quantized | None:
-    for kind in TABLES:
+    for kind in _KINDS:
         if layer.has(f"weight.quant_state.bitsandbytes__{kind}"):
             return _read_4bit(layer, kind)
     return _read_int8(layer) if layer.has("SCB") else None
