@@ -26,6 +26,10 @@ def test_quantized_matmuls_fit_the_least_shared_memory(tmp_path):
     cross_compile(tmp_path, 120, "fp8", "int8")
 
 
+def test_attention_keeps_to_one_kind_of_tensor_core_instruction(tmp_path):
+    cross_compile(tmp_path, 100, "attention-64")
+
+
 def test_a_damaged_cache_is_compiled_again(tmp_path):
     wanted = cross_compile(tmp_path, 86, "dense")
     binaries = {path: path.read_bytes() for path in sorted(tmp_path.glob("*/*.cubin"))}
