@@ -84,7 +84,7 @@ class Launch:
 
     def _check_tokenizer(self, draft: Path) -> None:
         theirs = Tokenizer.load(draft, self._settings.trust_remote_code)
-        if theirs.backend.get_vocab() != self.tokenizer.backend.get_vocab():
+        if theirs.vocabulary() != self.tokenizer.vocabulary():
             raise StartupError(
                 f"The draft model's tokenizer differs from that of {self._model}; "
                 "give --speculate a model of the same family, or ngram."

@@ -48,13 +48,13 @@ def call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
             process.stdin.write(request)
             process.stdin.flush()
-            result: _T | ValueError = pickle.load(process.stdout)
+            result: _T | Exception = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             process.kill()
             process.communicate()
             raise TooComplexError from None
         _idle.put(process)
-    if isinstance(result, ValueError):
+    if isinstance(result, Exception):
         raise result
     return result
 
@@ -92,6 +92,15 @@ def _take_process() -> subprocess.Popen[bytes]:
     )
 
 
+def _forget_processes() -> None:
+    """A forked child must not talk over its parent."""
+    while not _idle.empty():
+        _idle.get()
+
+
+os.register_at_fork(after_in_child=_forget_processes)
+
+
 def _serve() -> None:
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         function, args, kwargs = pickle.load(sys.stdin.buffer)
@@ -100,6 +109,8 @@ def _serve() -> None:
             result: Any = function(*args, **kwargs)
         except ValueError as error:
             result = ValueError(str(error))
+        except ImportError as error:  # the installation's fault, and not the input's
+            result = ImportError(str(error))
         sys.stdout.buffer.write(pickle.dumps(result))
         sys.stdout.buffer.flush()
 

@@ -87,6 +87,10 @@ class Tokenizer:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StartupError(f"Cannot read the chat template in {folder}: {error}.") from None
 
+    def vocabulary(self) -> dict[str, int]:
+        """The tokens that the model knows. The tokenizer's class may have appended others."""
+        return {token: i for token, i in self.backend.get_vocab().items() if i < self.size}
+
     def role_id(self, role: str) -> int | None:
         """The id of the token in a role such as `eos_token`."""
         token = self.special_tokens.get(role)
