@@ -14,15 +14,26 @@ from .errors import StartupError
 _LARGEST = 2**31 - 1
 _KEY = re.compile(r"[!-~]+")
 
-# The last four are TGI's spellings.
+# After the first four come other servers' spellings, and formats that a checkpoint is stored in.
 Quantization = Literal[
-    "int8", "nf4", "fp4", "fp8", "bitsandbytes", "bitsandbytes-nf4", "gptq", "awq"
+    "int8",
+    "nf4",
+    "fp4",
+    "fp8",
+    "bitsandbytes",
+    "bitsandbytes-nf4",
+    "gptq",
+    "awq",
+    "compressed-tensors",
+    "fbgemm_fp8",
+    "modelopt",
 ]
 
 
 def flag(
     default: Any, help: str, *aliases: str, minimum: float | None = None, secret: bool = False
 ) -> Any:
+    """One with no `help` is left out of --help."""
     metadata = {"help": help, "aliases": aliases, "minimum": minimum}
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
@@ -83,6 +94,14 @@ class Settings:
 class EngineSettings(Settings):
     revision: str | None = flag(None, "Branch, tag or commit of a hub model.")
     served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL.")
+    model_alias: list[str] | None = flag(None, "Another name that requests may give the model.")
+    generation_config: str = flag(
+        "auto",
+        "Where sampling's defaults come from: auto (the checkpoint), vllm (nowhere), or a folder.",
+    )
+    override_generation_config: str | None = flag(
+        None, 'A JSON object of defaults that come first, such as {"temperature": 0.6}.'
+    )
     chat_template: str | None = flag(
         None, "A Jinja file, or the template itself. Default: the checkpoint's."
     )
@@ -123,6 +142,7 @@ class EngineSettings(Settings):
         None, "Size of the cache in tokens. Default: from free memory.", minimum=1
     )
     enable_prefix_caching: bool = flag(True, "Reuse the cache of prompts that start alike.")
+    enforce_eager: bool = flag(False, "Capture no CUDA graphs: a quicker start, and slower steps.")
     step_timeout: float | None = flag(
         None,
         "Seconds after which a step counts as hung. Default: 60 on a GPU, 600 on a CPU.",
@@ -150,6 +170,17 @@ class ServerSettings(Settings):
     )
     drain_timeout: float = flag(30.0, "Seconds that SIGTERM leaves open requests.", minimum=0)
     log_format: Literal["text", "json"] = flag("text", "json makes each log line an object.")
+    log_requests: bool = flag(True, "Log a line for each request.")
+    seed: int | None = flag(None, "Seeds the requests that bring no seed, in order of arrival.")
+
+    # TGI's and vLLM's limits on a request.
+    max_concurrent_requests: int | None = flag(None, "", minimum=1)
+    max_input_tokens: int | None = flag(None, "", minimum=1)
+    max_client_batch_size: int | None = flag(None, "", minimum=1)
+    max_best_of: int | None = flag(None, "", minimum=1)
+    max_stop_sequences: int | None = flag(None, "", minimum=0)
+    max_logprobs: int | None = flag(None, "", minimum=0)
+    payload_limit: int | None = flag(None, "", minimum=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

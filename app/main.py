@@ -11,6 +11,7 @@ import typer
 from . import logs
 from .cli.bench import bench
 from .cli.generate import generate, run_batch
+from .cli.launch_line import ServeCommand
 from .cli.quantize import quantize
 from .cli.serve import serve
 from .errors import TailraceError
@@ -21,8 +22,10 @@ cli = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, run_batch, quantize, bench):
+cli.command(cls=ServeCommand)(serve)
+for command in (generate, run_batch, quantize):
     cli.command()(command)
+cli.command(context_settings={"allow_extra_args": True})(bench)  # typer would print a second key
 
 
 def _print_version(asked: bool) -> None:

@@ -29,12 +29,13 @@ if TYPE_CHECKING:
 
 APIS = ((openai.router, OPENAI), (tgi.router, TGI))
 
-_DIALECTS = {
-    route.path: dialect
+_ROUTES = [
+    (route, dialect)
     for router, dialect in APIS
     for route in router.routes
     if isinstance(route, APIRoute)
-}
+]
+_DIALECTS = {route.path: dialect for route, dialect in _ROUTES}
 
 
 def dialect_for(path: str) -> Dialect:
@@ -52,19 +53,20 @@ def create_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.service = service
+    app.state.service, app.state.settings = service, settings
     for router, _ in APIS:
         app.include_router(router)
     for module in (tokens, status, metrics, playground):
         app.include_router(module.router)
     install_error_handlers(app)
-    app.add_middleware(Shortcut, router=openai.router)
+    app.add_middleware(Shortcut, routes=[route for route, _ in _ROUTES])
     app.add_middleware(CancelOnDisconnect)
     app.add_middleware(RequireAccess, access=Access(settings, loopback))
     hoist_definitions(app.openapi())
     # Outside FastAPI's own stack, so that even its answer to a fault carries the headers.
     traced = tracer.instrument(app, service.name) if tracer else app
-    return LogRequests(_in_turns(allow_origins(traced, settings.origins), service.wakeups.arrivals))
+    paced = _in_turns(allow_origins(traced, settings.origins), service.wakeups.arrivals)
+    return LogRequests(paced, settings.log_requests)
 
 
 def _in_turns(app: ASGIApp, arrivals: Turns) -> ASGIApp:

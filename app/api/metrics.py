@@ -8,7 +8,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ..engine.stats import LATENCY_BOUNDS, Latencies
+from ..engine.stats import Histogram
 from ..generation.service import Service
 from .http.lifetime import service_of
 
@@ -33,6 +33,7 @@ class _EngineCollector(Collector):
         gauge, counter, histogram = self._gauge, self._counter, self._histogram
         yield gauge("num_requests_running", "Sequences in the batch.", len(scheduler.running))
         yield gauge("num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting))
+        yield gauge("num_requests_open", "Requests not yet fully answered.", stats.open_requests)
         yield gauge("kv_cache_usage_perc", "Share of blocks in use.", scheduler.cache.usage)
         yield counter("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens)
         yield counter("generation_tokens", "Tokens generated.", stats.generation_tokens)
@@ -50,10 +51,23 @@ class _EngineCollector(Collector):
         for reason, count in stats.finished.items():
             finished.add_metric([self._model, reason], count)
         yield finished
-        yield histogram("request_queue_time", "From arrival to admission.", stats.queue_time)
-        yield histogram("time_to_first_token", "From arrival to a token.", stats.first_token)
-        yield histogram("inter_token_latency", "From one token to the next.", stats.between_tokens)
-        yield histogram("e2e_request_latency", "From arrival to the last token.", stats.end_to_end)
+        for name, description, values in (
+            ("request_queue_time", "From arrival to admission.", stats.queue_time),
+            ("time_to_first_token", "From arrival to a token.", stats.first_token),
+            ("inter_token_latency", "From one token to the next.", stats.between_tokens),
+            ("e2e_request_latency", "From arrival to the last token.", stats.end_to_end),
+            ("request_prefill_time", "From admission to a token.", stats.prefill_time),
+            ("request_decode_time", "From the first token to the last.", stats.decode_time),
+            ("request_time_per_output_token", "A sequence's mean.", stats.time_per_token),
+        ):
+            yield histogram(f"{name}_seconds", description, values)
+        yield histogram("request_prompt_tokens", "A sequence's prompt.", stats.prompt_length)
+        yield histogram("request_generation_tokens", "Its output.", stats.output_length)
+        yield histogram(
+            "request_max_num_generation_tokens",
+            "A request's longest output.",
+            stats.longest_output,
+        )
 
     def _gauge(self, name: str, description: str, value: float) -> Metric:
         family = GaugeMetricFamily(_PREFIX + name, description, labels=["model_name"])
@@ -65,11 +79,9 @@ class _EngineCollector(Collector):
         family.add_metric([self._model], value)
         return family
 
-    def _histogram(self, name: str, description: str, latencies: Latencies) -> Metric:
-        family = HistogramMetricFamily(
-            f"{_PREFIX}{name}_seconds", description, labels=["model_name"]
-        )
-        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
-        buckets = list(zip(bounds, accumulate(latencies.counts), strict=True))
-        family.add_metric([self._model], buckets, latencies.total)
+    def _histogram(self, name: str, description: str, values: Histogram) -> Metric:
+        family = HistogramMetricFamily(_PREFIX + name, description, labels=["model_name"])
+        bounds = [*map(str, values.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(values.counts), strict=True))
+        family.add_metric([self._model], buckets, values.total)
         return family

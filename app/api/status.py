@@ -1,5 +1,7 @@
 """What is served, and whether it is well."""
 
+from importlib.metadata import version
+
 from fastapi import APIRouter, Request, Response
 
 from ..errors import EngineError
@@ -10,11 +12,15 @@ from .http.responses import json_response
 
 router = APIRouter()
 
+_VERSION = version("tailrace")
+
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    """The one model that this server has."""
-    return json_response({"object": "list", "data": [_card(service_of(request))]})
+    """The one model that this server has, under each of its names."""
+    service = service_of(request)
+    names = dict.fromkeys([service.name, *(service.settings.model_alias or ())])
+    return json_response({"object": "list", "data": [_card(service, name) for name in names]})
 
 
 @router.get("/v1/models/{model:path}")
@@ -22,10 +28,12 @@ async def retrieve_model(request: Request, model: str) -> Response:
     """The model, by name."""
     service = service_of(request)
     service.check_model(model)
-    return json_response(_card(service))
+    return json_response(_card(service, model))
 
 
 @router.get("/health")
+@router.get("/ping")
+@router.post("/ping")
 async def health(request: Request) -> Response:
     """200 while requests can be served, else 503."""
     engine = service_of(request).engine
@@ -40,9 +48,21 @@ async def live() -> Response:
     return json_response({"status": "ok"})
 
 
-def _card(service: Service) -> Json:
+@router.get("/load")
+async def load(request: Request) -> Response:
+    """How many requests for generation are open."""
+    return json_response({"server_load": service_of(request).engine.stats.open_requests})
+
+
+@router.get("/version")
+async def server_version() -> Response:
+    """Tailrace's version."""
+    return json_response({"version": _VERSION})
+
+
+def _card(service: Service, name: str) -> Json:
     return {
-        "id": service.name,
+        "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "tailrace",

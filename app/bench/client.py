@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ _DROPPED = (
 
 class BenchError(TailraceError):
     """The server could not complete a workload."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(re.sub(r"://[^/\s]*@", "://", message))  # a URL may hold a password
 
 
 async def measure(

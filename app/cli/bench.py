@@ -7,17 +7,19 @@ from typing import Annotated
 import typer
 
 from ..bench.workloads import GPU_WORKLOADS, WORKLOADS
+from ..config import keys_from_environment
 from ..errors import TailraceError
 
 
 def bench(
+    context: typer.Context,
     url: Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.")],
     workload: Annotated[
         list[str] | None,
         typer.Option(help=f"One of {', '.join(WORKLOADS)}; may be repeated. Default: single."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="TAILRACE_API_KEY")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Default: TAILRACE_API_KEY.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Measure an OpenAI-compatible server. --workload all runs the five GPU workloads."""
@@ -27,6 +29,9 @@ def bench(
     from ..bench.client import measure
     from ..bench.report import table
 
+    if context.args:
+        raise TailraceError("bench takes one URL and one --api-key.")
+    api_key = api_key or next(iter(keys_from_environment() or ()), None)
     asked = ",".join(workload or ["single"]).split(",")
     names = [name for item in asked for name in (GPU_WORKLOADS if item == "all" else [item])]
     for name in names:

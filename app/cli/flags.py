@@ -41,7 +41,8 @@ def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
         variables = []
     if field.type is bool:
         names[0] += "/--no-" + names[0][2:]
-    option = typer.Option(*names, envvar=variables, help=field.metadata["help"], show_envvar=False)
+    text = field.metadata["help"]
+    option = typer.Option(*names, envvar=variables, help=text, hidden=not text, show_envvar=False)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from .. import logs
 from ..config import EngineSettings, ServerSettings, keys_from_environment
 from ..errors import StartupError
 from .flags import with_settings
@@ -20,19 +19,24 @@ def serve(
         str | None, typer.Argument(help="A hub id or a folder.", envvar="TAILRACE_MODEL")
     ] = None,
     model_id: Annotated[
-        str | None, typer.Option(help="TGI's way to give MODEL.", envvar="TAILRACE_MODEL_ID")
+        str | None,
+        typer.Option(help="Another way to give MODEL, as is --model.", envvar="TAILRACE_MODEL_ID"),
     ] = None,
     *,
     server: ServerSettings,
     engine: EngineSettings,
 ) -> None:
-    """Serve a model over HTTP. Each flag is also a variable: --port is TAILRACE_PORT."""
+    """Serve a model over HTTP. Each flag is also a variable: --port is TAILRACE_PORT.
+
+    It also takes vLLM's and TGI's launch lines, and flags from a YAML file with --config FILE.
+    """
     import uvloop
 
-    logs.configure(server.log_format)
     server = dataclasses.replace(server, api_key=server.api_key or keys_from_environment())
     if not (chosen := model_id or model):
-        raise StartupError("Name a model: tailrace serve HuggingFaceTB/SmolLM2-135M-Instruct")
+        raise StartupError(
+            "Name a model, before the flags: tailrace serve HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
     # Until the server has its own handlers. asyncio's would wait for a download to finish.
     signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -43,9 +47,11 @@ def serve(
 async def _run(
     model: str, engine: EngineSettings, server: ServerSettings, listener: socket.socket
 ) -> None:
+    from ..chat.model import chat_model
     from ..generation.launch import Launch
 
     with Launch(model, engine) as launch:
+        chat_model(launch.tokenizer, engine)
         from ..api.http import server as http  # FastAPI imports while the weights load
         from ..api.http.tracing import open_tracing
 

@@ -5,15 +5,14 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
 
 from ..config import EngineSettings
-from ..errors import EngineError, OverloadedError, RequestError, TailraceError
+from ..errors import EngineError, InternalError, OverloadedError, RequestError, TailraceError
 from ..kv_cache.manager import CacheManager
 from ..protocol import NO_TOKEN, Logprobs, Masks, Ready, StepResult
 from ..scheduler.scheduler import FinishReason, Scheduler, Step
 from ..scheduler.sequence import Sequence
+from .listener import Listener
 from .stats import Stats
 from .supervisor import Supervisor, WorkerLostError
 from .suspects import Suspects
@@ -27,28 +26,6 @@ _NO_TOKEN = (
     "No token could be sampled: the request bans every token, or the model's logits are not "
     "finite (if it runs in float16, try --dtype bfloat16)."
 )
-
-
-class Listener(Protocol):
-    """Receives one sequence's output. Called on the event loop, so each call must be quick."""
-
-    def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
-        """Return true to stop the sequence here. See `Sequence.quiet_until` for fewer calls."""
-
-    def on_error(self, error: TailraceError) -> None: ...
-
-    def allowed_tokens(self) -> bytes:
-        """The mask for the next token of a constrained sequence. May be asked for twice."""
-
-    def allowed_after(self, drafts: list[int]) -> list[bytes]:
-        """The mask that would follow each draft, for as long as the drafts are allowed."""
-
-
-@dataclass(slots=True)
-class _Client:
-    listener: Listener
-    arrived: float
-    last_token_at: float = 0.0
 
 
 class Engine:
@@ -65,7 +42,7 @@ class Engine:
         self.recovering = False  # requests queue meanwhile
         self.failure: str | None = None  # why requests are refused, from now on
         self._workers, self._settings = workers, settings
-        self._clients: dict[Sequence, _Client] = {}
+        self._listeners: dict[Sequence, Listener] = {}
         self._in_flight = self.scheduler.in_flight
         self._suspects = Suspects()
         self._launch_queued = False
@@ -78,15 +55,15 @@ class Engine:
             raise EngineError(self.failure)
         waiting, limit = len(self.scheduler.waiting), self._settings.max_waiting_requests
         starting = len(self.scheduler.free_indices) if self._may_start_more() else 0
-        if self._clients and waiting + len(sequences) - starting > limit:
+        if self._listeners and waiting + len(sequences) - starting > limit:
             raise OverloadedError(f"The queue is full, with {waiting} waiting; retry shortly.")
         for seq, listener in sequences:
-            self._clients[seq] = _Client(listener, time.monotonic())
+            self._listeners[seq], listener.arrived_at = listener, time.monotonic()
         self.scheduler.add(*(seq for seq, _ in sequences))
         self._launch_soon()
 
     def cancel(self, seq: Sequence) -> None:
-        if self._clients.pop(seq, None):
+        if self._listeners.pop(seq, None):
             self.scheduler.finish(seq)
             self._suspects.forget(seq)
 
@@ -95,7 +72,7 @@ class Engine:
         self.failure = _SHUTTING_DOWN
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._clients:  # noqa: ASYNC110  (no event to pay for on every request)
+                while self._listeners:  # noqa: ASYNC110  (no event to pay for on every request)
                     await asyncio.sleep(0.05)
 
     async def run(self) -> None:
@@ -112,7 +89,7 @@ class Engine:
             raise
         finally:
             self.failure = reason
-            for seq in list(self._clients):
+            for seq in list(self._listeners):
                 self._fail(seq, EngineError(reason))
 
     def _may_start_more(self) -> bool:
@@ -146,7 +123,7 @@ class Engine:
                 self._send_masks(step)
 
     def _on_result(self, result: StepResult) -> None:
-        step, stats, clients = self._in_flight[0], self.stats, self._clients
+        step, stats, listeners = self._in_flight[0], self.stats, self._listeners
         if self._suspects:
             plan = step.plan
             for seq, start, count in zip(step.sequences, plan.starts, plan.counts, strict=True):
@@ -160,13 +137,13 @@ class Engine:
                 stats.accepted_tokens += len(verdict.tokens)
         quiet = 0
         for seq, token, logprobs, finish in self.scheduler.update(result):
-            client = clients[seq]
+            listener = listeners[seq]
             if (  # most tokens of a large batch, so it makes no call
-                len(seq.tokens) <= seq.quiet_until
-                and client.last_token_at == before
+                len(seq.tokens) <= listener.quiet_until
+                and listener.last_token_at == before
                 and not seq.finished
             ):
-                client.last_token_at = now
+                listener.last_token_at = now
                 quiet += 1
             elif token == NO_TOKEN:
                 self._fail(seq, EngineError(_NO_TOKEN))
@@ -181,23 +158,23 @@ class Engine:
     def _deliver(
         self, seq: Sequence, token: int, logprobs: Logprobs | None, finish: FinishReason | None
     ) -> None:
-        client, stats, now = self._clients[seq], self.stats, self._last_result
-        if client.last_token_at:
-            stats.between_tokens.observe(now - client.last_token_at)
+        listener, stats, now = self._listeners[seq], self.stats, self._last_result
+        if listener.last_token_at:
+            stats.between_tokens.observe(now - listener.last_token_at)
         else:
-            stats.first_token.observe(now - client.arrived)
-        client.last_token_at = now
+            listener.first_token_at = now
+            stats.first_token.observe(now - listener.arrived_at)
+        listener.last_token_at = now
         stats.generation_tokens += seq.max_tokens > 0
         try:
-            if client.listener.on_token(token, logprobs, finish):
+            if listener.on_token(token, logprobs, finish):
                 finish = "stop"
         except Exception as error:
             self._fail(seq, _contained(error))
             return
         if finish:
             self.cancel(seq)
-            stats.finished[finish] += 1
-            stats.end_to_end.observe(now - client.arrived)
+            self._count_finish(seq, listener, finish)
 
     def _send_masks(self, step: Step) -> None:
         """A step's masks depend on the tokens of the step before it, so they follow its plan."""
@@ -212,7 +189,7 @@ class Engine:
             seq = step.sequences[chunk]
             if not seq.constrained or seq.finished:
                 continue
-            listener = self._clients[seq].listener
+            listener = self._listeners[seq]
             try:
                 allowed[index] = listener.allowed_tokens()
                 if drafts := step.plan.drafts.get(index):
@@ -237,7 +214,7 @@ class Engine:
         if self._masking:
             self._masking.cancel()
             self._masking = None
-        log.error("%s Restarting the workers; %d sequences will go on.", loss, len(self._clients))
+        log.error("%s Restarting the workers; %d sequences will go on.", loss, len(self._listeners))
         lost = [seq for step in self._in_flight for seq in step.sequences if not seq.finished]
         self._suspects.accuse(lost)
         if self.scheduler.isolated in lost:
@@ -254,13 +231,26 @@ class Engine:
         if self.scheduler.cache.reuse_prefixes:
             self.stats.prefix_queries += seq.prompt_len
             self.stats.prefix_hits += seq.cached_tokens or 0
-        seq.admitted_at = time.monotonic()
-        self.stats.queue_time.observe(seq.admitted_at - self._clients[seq].arrived)
+        listener = self._listeners[seq]
+        listener.admitted_at = time.monotonic()
+        self.stats.queue_time.observe(listener.admitted_at - listener.arrived_at)
+
+    def _count_finish(self, seq: Sequence, listener: Listener, finish: FinishReason) -> None:
+        stats, tokens = self.stats, min(len(seq.tokens) - seq.prompt_len, seq.max_tokens)
+        decoding = listener.last_token_at - listener.first_token_at
+        stats.finished[finish] += 1
+        stats.prompt_length.observe(len(seq.source) or seq.prompt_len)
+        stats.output_length.observe(tokens)
+        stats.end_to_end.observe(listener.last_token_at - listener.arrived_at)
+        stats.prefill_time.observe(listener.first_token_at - listener.admitted_at)
+        stats.decode_time.observe(decoding)
+        if tokens > 1:
+            stats.time_per_token.observe(decoding / (tokens - 1))
 
     def _fail(self, seq: Sequence, error: TailraceError) -> None:
-        if client := self._clients.get(seq):  # a failed sibling may have cancelled it already
+        if listener := self._listeners.get(seq):  # a failed sibling may have cancelled it already
             self.cancel(seq)
-            client.listener.on_error(error)
+            listener.on_error(error)
 
 
 def _contained(error: Exception) -> TailraceError:
@@ -268,4 +258,4 @@ def _contained(error: Exception) -> TailraceError:
     if isinstance(error, TailraceError):
         return error
     log.error("A request failed", exc_info=error)
-    return EngineError("Internal error; see the server's log.")
+    return InternalError()

@@ -10,18 +10,18 @@ LATENCY_BOUNDS = (
     1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0,
 )
 # fmt: on
+TOKEN_BOUNDS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
 
 
-class Latencies:
-    """A histogram of seconds over LATENCY_BOUNDS, with a last bucket for the rest."""
-
-    def __init__(self) -> None:
-        self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
+class Histogram:
+    def __init__(self, bounds: tuple[float, ...] = LATENCY_BOUNDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # the last is for all that is larger
         self.total = 0.0
 
-    def observe(self, seconds: float, times: int = 1) -> None:
-        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += times
-        self.total += seconds * times
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
 
 
 @dataclass
@@ -34,7 +34,15 @@ class Stats:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     finished: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0))
-    queue_time: Latencies = field(default_factory=Latencies)
-    first_token: Latencies = field(default_factory=Latencies)
-    between_tokens: Latencies = field(default_factory=Latencies)
-    end_to_end: Latencies = field(default_factory=Latencies)
+    queue_time: Histogram = field(default_factory=Histogram)
+    first_token: Histogram = field(default_factory=Histogram)
+    between_tokens: Histogram = field(default_factory=Histogram)
+    end_to_end: Histogram = field(default_factory=Histogram)
+    prefill_time: Histogram = field(default_factory=Histogram)
+    decode_time: Histogram = field(default_factory=Histogram)
+    time_per_token: Histogram = field(default_factory=Histogram)
+    prompt_length: Histogram = field(default_factory=lambda: Histogram(TOKEN_BOUNDS))
+    output_length: Histogram = field(default_factory=lambda: Histogram(TOKEN_BOUNDS))
+    # The API counts these two, since the engine knows only sequences.
+    open_requests: int = 0
+    longest_output: Histogram = field(default_factory=lambda: Histogram(TOKEN_BOUNDS))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..engine.listener import Listener
 from ..errors import TailraceError
 from ..protocol import Logprobs
 from ..scheduler.scheduler import FinishReason
@@ -28,7 +29,7 @@ class Delta:
     finish_reason: FinishReason | None
 
 
-class Choice:
+class Choice(Listener):
     """The engine's listener for one sequence."""
 
     def __init__(
@@ -41,6 +42,7 @@ class Choice:
         notify: Callable[["Choice"], None],
         guide: Guide | None = None,
     ) -> None:
+        super().__init__()
         self.index, self.prompt, self.seq = index, prompt, seq
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the stop string or token that ended it
@@ -81,7 +83,7 @@ class Choice:
     @property
     def produced(self) -> int:
         seq = self.seq
-        return len(seq.tokens) - seq.prompt_len if seq.quiet_until else self._seen
+        return len(seq.tokens) - seq.prompt_len if self.quiet_until else self._seen
 
     @property
     def mean_logprob(self) -> float:
@@ -96,7 +98,7 @@ class Choice:
         self._notify(self)
         if self._is_plain and not finish:
             # The reader knows that there is news, and will have all of it decoded at once.
-            seq.quiet_until = min(len(seq.tokens) + _REMINDER, seq.final_len) - 1
+            self.quiet_until = min(len(seq.tokens) + _REMINDER, seq.final_len) - 1
         return self.finish_reason == "stop"
 
     def on_error(self, error: TailraceError) -> None:
@@ -122,8 +124,8 @@ class Choice:
     def _catch_up(self, end: int) -> None:
         """Decode the tokens that came quietly, and ask to be told of the next."""
         seq = self.seq
-        if seq.quiet_until:
-            seq.quiet_until = 0
+        if self.quiet_until:
+            self.quiet_until = 0
             if tokens := seq.tokens[seq.prompt_len + self._seen : end]:
                 self._seen += len(tokens)
                 self._unsent.token_ids += tokens

@@ -134,7 +134,7 @@ class Generation:
 
     @property
     def admitted_at(self) -> float:
-        return min(filter(None, (choice.seq.admitted_at for choice in self.choices)), default=0.0)
+        return min(filter(None, (choice.admitted_at for choice in self.choices)), default=0.0)
 
     @property
     def outcome(self) -> Literal["finished", "failed", "cancelled"]:

@@ -12,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 
 from ..api.application import allow_origins, dialect_for
 from ..api.http.access import Access, is_loopback
-from ..api.http.dialect import dialect_of, set_dialect
+from ..api.http.dialect import Dialect, dialect_of, set_dialect
 from ..api.http.errors import error_response
 from ..api.http.request_log import ID_HEADER
+from ..api.http.responses import json_response
 from ..api.http.upload import receive_body
 from ..config import ServerSettings
 from ..errors import EngineError, OverloadedError, TailraceError
@@ -37,6 +38,7 @@ class Gateway:
     ) -> None:
         self._replicas, self._metrics = replicas, metrics
         self._routing_prefix, self._origins = routing_prefix, settings.origins
+        self._payload_limit = settings.payload_limit
         self._access = {loopback: Access(settings, loopback) for loopback in (False, True)}
 
     async def __call__(self, request: Request) -> Response:
@@ -48,25 +50,29 @@ class Gateway:
         asked = dict(scope)
         set_dialect(asked, dialect_for(path))
         try:
-            body, session = await self._admit(request, asked)
+            # Ray tells only the address that this request reached, not all that it listens on.
+            address, _ = request.scope["server"]
+            key_index = self._access[is_loopback(address)].check(asked)
+            if (request.method, path) == ("GET", "/load"):
+                return json_response({"server_load": await self._metrics.load.remote()})
+            body, session = await self._read(request, dialect_of(asked), key_index)
         except TailraceError as error:
             return _Refusal(error, asked, self._origins)
         call = self._replicas.options(stream=True, session_id=session).answer.remote(scope, body)
         return _Relay(call, asked, self._origins)
 
-    async def _admit(self, request: Request, asked: Scope) -> tuple[bytes, str]:
-        """The body and its routing key. A stranger gets no place in the queue."""
-        # Ray does not tell what its proxy listens on, only the address that this request reached.
-        address, _ = request.scope["server"]
-        key_index = self._access[is_loopback(address)].check(asked)
+    async def _read(
+        self, request: Request, dialect: Dialect, key_index: int | None
+    ) -> tuple[bytes, str]:
+        """The body and its routing key."""
 
         def route(body: bytes) -> tuple[bytes, str]:
             session = request.headers.get("x-session-id", "")
             if self._routing_prefix and not session:
-                session = affinity_key(body, self._routing_prefix, dialect_of(asked), key_index)
+                session = affinity_key(body, self._routing_prefix, dialect, key_index)
             return body, session
 
-        return await receive_body(request, route)
+        return await receive_body(request, route, self._payload_limit)
 
 
 class _Refusal(Response):

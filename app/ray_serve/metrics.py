@@ -21,9 +21,16 @@ class Metrics:
         self._reports[replica] = time.monotonic(), page
 
     async def page(self) -> bytes:
+        return generate_latest(self._merged())
+
+    async def load(self) -> int:
+        families = (f for f in self._merged().collect() if f.name == "tailrace:num_requests_open")
+        return int(sum(sample.value for family in families for sample in family.samples))
+
+    def _merged(self) -> Collector:
         oldest = time.monotonic() - _SECONDS_UNTIL_GONE
         self._reports = {name: last for name, last in self._reports.items() if last[0] > oldest}
-        return generate_latest(_Merged({name: page for name, (_, page) in self._reports.items()}))
+        return _Merged({name: page for name, (_, page) in self._reports.items()})
 
 
 class _Merged(Collector):

@@ -16,6 +16,7 @@ from starlette.types import Message, Scope
 from .. import logs
 from ..api.application import calm_garbage_collector, create_app
 from ..api.http.tracing import open_tracing
+from ..chat.model import chat_model
 from ..config import EngineSettings, ServerSettings
 from ..errors import EngineError
 from ..generation.launch import Launch
@@ -39,6 +40,7 @@ class Replica:
         self._cleanup = contextlib.ExitStack()
         with contextlib.ExitStack() as stack:
             launch = stack.enter_context(Launch(model, engine))
+            chat_model(launch.tokenizer, engine)
             tracer = stack.enter_context(open_tracing())
             service = await launch.ready()
             self._app = create_app(service, server, tracer, loopback=False)  # the gateway knows

@@ -31,8 +31,6 @@ class Sequence:
     acceptance: Acceptance | None = None  # from its first drafts on
     ngrams: NgramIndex | None = None
     cached_tokens: int | None = None  # of the prompt, at the first admission
-    admitted_at: float = 0.0
-    quiet_until: int = 0
     finished: bool = False
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from importlib.metadata import version
 
 import pytest
 import transformers
@@ -31,6 +32,8 @@ def test_token_routes_agree_with_transformers(smollm):
 
 def test_health(tiny_server):
     assert [tiny_server.http.get(path).status_code for path in ("/health", "/live")] == [200, 200]
+    assert {tiny_server.http.request(way, "/ping").status_code for way in ("GET", "POST")} == {200}
+    assert tiny_server.http.get("/version").json() == {"version": version("tailrace")}
 
 
 def test_the_openapi_document_is_complete(tiny_server):
@@ -54,11 +57,30 @@ def test_metrics_count_what_happened(tiny_server):
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
         "request_queue_time_seconds_count": 2,
+        "request_prefill_time_seconds_count": 2,
+        "request_decode_time_seconds_count": 2,
+        "request_time_per_output_token_seconds_count": 2,
+        "request_prompt_tokens_sum": 80,
+        "request_generation_tokens_sum": 10,
+        "request_max_num_generation_tokens_sum": 5,
         "num_preemptions_total": 0,
     }
     before = {name: tiny_server.metric(name) for name in wanted}
     tiny_server.complete(prompt=[9] * 40, n=2, max_tokens=5, ignore_eos=True, cache_salt="metrics")
     assert {name: tiny_server.metric(name) - before[name] for name in wanted} == wanted
+
+
+def test_the_phases_add_up(tiny_server):
+    names = "request_queue_time", "request_prefill_time", "request_decode_time"
+    names += "request_time_per_output_token", "e2e_request_latency"
+    before = [tiny_server.metric(f"{name}_seconds_sum") for name in names]
+    tiny_server.complete(prompt="x", max_tokens=9, ignore_eos=True)
+    *phases, per_token, whole = (
+        tiny_server.metric(f"{name}_seconds_sum") - old
+        for name, old in zip(names, before, strict=True)
+    )
+    assert min(phases) > 0
+    assert (sum(phases), phases[-1]) == pytest.approx((whole, 8 * per_token))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -72,9 +94,11 @@ def test_a_disconnect_frees_the_request(smollm, stream):
         connection.sendall((head + body).encode())
         wait_until(lambda: smollm.metric("num_requests_running") == 3)
         assert smollm.metric("kv_cache_usage_perc") > 0
+        assert smollm.http.get("/load").json() == {"server_load": 1}
     wait_until(lambda: smollm.metric("num_requests_running") == 0, 20)
     assert smollm.metric("kv_cache_usage_perc") == smollm.metric("num_requests_waiting") == 0
     assert smollm.metric("request_success_total") == finished
+    assert smollm.http.get("/load").json() == {"server_load": 0}
     assert "Traceback" not in smollm.log
 
 

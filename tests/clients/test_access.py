@@ -18,7 +18,7 @@ def test_every_route_is_closed_but_those_listed(guarded):
     answered = {
         path for method, path in routes if guarded.http.request(method, path).status_code != 401
     }
-    assert answered == {"/health", "/live", "/metrics"}
+    assert answered == {"/health", "/live", "/ping", "/metrics"}
     assert guarded.http.get("/").status_code == 200
 
 

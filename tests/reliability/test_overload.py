@@ -13,6 +13,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 from tailrace.kv_cache.manager import CacheManager
+from tailrace.protocol import StepResult
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
 from tests.support.server import Server, wait_until
@@ -60,8 +61,7 @@ def test_a_step_does_the_same_work_however_long_the_queue():
         sys.settrace(count)
         for _ in range(40):
             step = scheduler.schedule()
-            for chunk in step.plan.sampled:
-                scheduler.confirm(step.sequences[chunk], 2)
+            list(scheduler.update(StepResult([2] * len(step.plan.sampled))))
         sys.settrace(None)
         return lines["line"]
 

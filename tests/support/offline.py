@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tailrace.config import EngineSettings
 from tailrace.engine.engine import Engine
+from tailrace.engine.listener import Listener
 from tailrace.protocol import Sampling, Start
 from tailrace.scheduler.sequence import Sequence
 from tailrace.worker.startup import load_runner
@@ -42,8 +43,9 @@ class _Workers:
         return result()
 
 
-class _Listener:
+class _Listener(Listener):
     def __init__(self):
+        super().__init__()
         self.output, self.done = Output(), asyncio.get_running_loop().create_future()
 
     def on_token(self, token, logprobs, finish):

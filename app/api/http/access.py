@@ -32,7 +32,7 @@ class Access:
     def check(self, scope: Scope) -> int | None:
         """Raise, or return the index of the request's key if it needs one."""
         path, reads = scope["path"], scope["method"] in ("GET", "HEAD")
-        if reads and path in PROBES:
+        if path in PROBES:
             return None
         headers = dict(scope["headers"])
         if (host := headers.get(b"host")) and not _is_allowed(host, self._hosts):

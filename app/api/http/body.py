@@ -17,6 +17,7 @@ from pydantic import (
 
 from ...errors import RequestError
 from .json_limits import check_structure
+from .lifetime import settings_of
 from .upload import receive_body
 
 Json = dict[str, Any]
@@ -92,7 +93,8 @@ async def read_body(request: Request, schema: type[S]) -> S:
 
 
 async def read_with(request: Request, check: Callable[[Json], T]) -> T:
-    return await receive_body(request, lambda body: check(parse(body)))
+    limit = settings_of(request).payload_limit
+    return await receive_body(request, lambda body: check(parse(body)), limit)
 
 
 def parse(body: bytes) -> Json:

@@ -7,18 +7,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from ...errors import InternalError, RequestError, TailraceError, drop_frames, excerpt
-from ..openai.dialect import OPENAI
-from ..tgi.dialect import TGI
-from .dialect import dialect_of, set_dialect
+from .dialect import dialect_of
 from .responses import json_response
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-error_body, tgi_error_body = OPENAI.error_body, TGI.error_body
-
-
-def use_tgi_errors(scope: Scope) -> None:
-    set_dialect(scope, TGI)
 
 
 def error_response(

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...config import ServerSettings
 from ...generation.generation import Generation
 from ...generation.options import Options
 from ...generation.prompts import Prompt
 from ...generation.service import Service
+from .request_limits import check_limits
 from .request_log import record_of
 
 _CLEANUP = "tailrace.cleanup"
@@ -21,15 +23,29 @@ def service_of(request: Request) -> Service:
     return service
 
 
+def settings_of(request: Request) -> ServerSettings:
+    settings: ServerSettings = request.app.state.settings
+    return settings
+
+
 def start_generation(request: Request, prompts: list[Prompt], options: Options) -> Generation:
     """Start a generation that is cancelled when the request ends, however it ends."""
-    record = record_of(request.scope)
+    service, record = service_of(request), record_of(request.scope)
+    stats = service.engine.stats
+    check_limits(settings_of(request), prompts, options, stats.open_requests)
     if record.key_index is not None:  # a cache hit would tell one key what another has asked
         salt = f"{record.key_index}:{options.cache_salt}"
         options = dataclasses.replace(options, cache_salt=salt)
-    generation = service_of(request).generate(prompts, options)
-    request.scope[_CLEANUP].callback(generation.cancel)
-    record.generation = generation
+    record.generation = generation = service.generate(prompts, options)
+    stats.open_requests += 1
+
+    def end() -> None:
+        generation.cancel()
+        stats.open_requests -= 1
+        if generation.finished_at:
+            stats.longest_output.observe(max(choice.produced for choice in generation.choices))
+
+    request.scope[_CLEANUP].callback(end)
     return generation
 
 

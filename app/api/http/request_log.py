@@ -14,7 +14,7 @@ from ...generation.generation import Generation
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/health", "/live", "/metrics")  # asked every few seconds, so not logged or traced
+PROBES = ("/health", "/live", "/ping", "/metrics")  # asked every few seconds: not logged or traced
 ID_HEADER = b"x-request-id"
 _PLAIN_ID = re.compile(rb"[\w.:/+-]{1,128}")
 _LONGEST_PATH = 200
@@ -39,8 +39,8 @@ def record_of(scope: Scope) -> Record:
 
 
 class LogRequests:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, enabled: bool) -> None:
+        self._app, self._enabled = app, enabled
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.monotonic()
@@ -55,7 +55,7 @@ class LogRequests:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if scope["path"] not in PROBES:
+            if self._enabled and scope["path"] not in PROBES:
                 log.info("Request", extra={"fields": _fields(scope, record, began)})
 
 

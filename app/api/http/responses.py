@@ -36,13 +36,7 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(
-        self,
-        generation: Generation,
-        events: AsyncIterator[bytes],
-        describe: object = None,
-        closing: bytes = b"",
-    ) -> None:
+    def __init__(self, generation: Generation, events: AsyncIterator[bytes]) -> None:
         self._generation, self._events = generation, events
         self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})

@@ -21,20 +21,21 @@ _IN_MEMORY_BYTES = 2**20
 _parser = ThreadPoolExecutor(1, "parser")
 
 
-async def receive_body(request: Request, parse: Callable[[bytes], T]) -> T:
+async def receive_body(request: Request, parse: Callable[[bytes], T], limit: int | None) -> T:
     """`parse` runs on a thread if the body is large enough to hold up the event loop."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    limit = min(limit or MAX_BODY_BYTES, MAX_BODY_BYTES)
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     loop = asyncio.get_running_loop()
     try:
         async with asyncio.timeout(STALL_SECONDS):
             message = await request.receive()
         chunk = message.get("body", b"")
-        if not message.get("more_body") and len(chunk) <= _INLINE_BYTES:
+        if not message.get("more_body") and len(chunk) <= min(limit, _INLINE_BYTES):
             return parse(chunk)
         with SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
-            _append(file, chunk)
+            _append(file, chunk, limit)
             if message.get("more_body"):
-                await _receive_rest(request, file)
+                await _receive_rest(request, file, limit)
             size = file.tell()
             file.seek(0)
             if size <= _INLINE_BYTES:
@@ -46,19 +47,19 @@ async def receive_body(request: Request, parse: Callable[[bytes], T]) -> T:
         ) from None
 
 
-async def _receive_rest(request: Request, file: IO[bytes]) -> None:
+async def _receive_rest(request: Request, file: IO[bytes], limit: int) -> None:
     now = asyncio.get_running_loop().time
     deadline = now() + STALL_SECONDS
     async with asyncio.timeout_at(deadline) as timeout:
         async for chunk in request.stream():
-            _append(file, chunk)
+            _append(file, chunk, limit)
             # Bytes buy time, so that a trickle runs out of it as silence does.
             deadline = min(deadline + len(chunk) / _MIN_BYTES_PER_SECOND, now() + STALL_SECONDS)
             timeout.reschedule(deadline)
 
 
-def _append(file: IO[bytes], chunk: bytes) -> None:
-    _check_size(file.tell() + len(chunk))
+def _append(file: IO[bytes], chunk: bytes, limit: int) -> None:
+    _check_size(file.tell() + len(chunk), limit)
     try:
         file.write(chunk)
     except OSError as error:
@@ -67,6 +68,6 @@ def _append(file: IO[bytes], chunk: bytes) -> None:
         ) from None
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise BodyTooLargeError(f"The request body is over {MAX_BODY_BYTES // 2**20} MiB.")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise BodyTooLargeError(f"The request body is over {limit:,} bytes.")

@@ -86,21 +86,25 @@ class ChoiceRenderer:
 
     def __call__(self, choice: Choice) -> Json:
         delta = choice.take()
-        echoes = self._echo and delta.first
-        echo, echo_offsets = self._echo_of(choice.prompt) if echoes else ("", [])
+        text, logprobs = self.text_and_logprobs(choice, delta)
         entry: Json = {
             "index": choice.index,
-            "text": echo + delta.text,
-            "logprobs": None,
+            "text": text,
+            "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
         }
-        if self._with_logprobs:
-            shift = self._echo_lengths.setdefault(choice, len(echo))
-            entry["logprobs"] = self._logprobs(choice, delta, echo_offsets, shift)
         if self._return_ids:
             entry["token_ids"] = delta.token_ids
             entry["prompt_token_ids"] = choice.prompt.token_ids if delta.first else None
         return entry
+
+    def text_and_logprobs(self, choice: Choice, delta: Delta) -> tuple[str, Json | None]:
+        echoes = self._echo and delta.first
+        echo, echo_offsets = self._echo_of(choice.prompt) if echoes else ("", [])
+        if not self._with_logprobs:
+            return echo + delta.text, None
+        shift = self._echo_lengths.setdefault(choice, len(echo))
+        return echo + delta.text, self._logprobs(choice, delta, echo_offsets, shift)
 
     def _echo_of(self, prompt: Prompt) -> tuple[str, list[int]]:
         if not self._last_echo or self._last_echo[0] is not prompt:  # siblings come in a row
