@@ -95,6 +95,8 @@ class Choice(Listener):
         self.finish_reason = finish
         if seq.max_tokens:
             self._add(token, logprobs)
+        if self._guide and self.finish_reason:
+            self._guide.close()
         self._notify(self)
         if self._is_plain and not finish:
             # The reader knows that there is news, and will have all of it decoded at once.
@@ -108,6 +110,8 @@ class Choice(Listener):
     def detach(self) -> None:
         """Once the engine has let go: end the cycle with the request, to spare the collector."""
         self._notify = _ignore
+        if self._guide:
+            self._guide.close()
 
     def release_tokens(self) -> None:
         """Once it has finished: its own copy of the prompt need not wait for the other choices."""
