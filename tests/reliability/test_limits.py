@@ -12,7 +12,7 @@ import pytest
 from tests.support import tiny
 from tests.support.server import Server, read_events
 
-LONG_TOKEN = "<" + "x" * 998 + ">"
+LONG_TOKEN = "<" + "x" * 1022 + ">"
 MEGABYTE = LONG_TOKEN * 1000
 IMPATIENT = """
 import tailrace.api.http.upload as upload, tailrace.main
@@ -67,6 +67,7 @@ def test_a_long_echo_for_many_choices(server, stream):
         growth_under(server, 200),
         server.http.stream("POST", "/v1/completions", json=body) as reply,
     ):
+        assert reply.status_code == 200, reply.read()
         assert sum(part.count(b">") for part in reply.iter_raw()) == 1000 * 512
 
 
