@@ -13,9 +13,11 @@ from torch import Tensor
 
 from ...sharding.layers import Linear
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
+from ..experts import SWIGLU_ALPHA, SWIGLU_LIMIT, ExpertActivation, ExpertMatrices, Experts, Router
 from ..quantized import Quantized
 from . import sampling
 from .attention import ReferenceAttention
+from .experts import ReferenceExperts
 from .linear import TiledLinear
 from .packed_linear import PackedLinear
 
@@ -29,6 +31,21 @@ class ReferenceOps(Ops):
 
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
         return PackedLinear(matrix, bias)
+
+    def per_head_linear(self, weight: Tensor) -> Linear:
+        linears = [TiledLinear(matrix.contiguous(), None) for matrix in weight]
+        return lambda x: torch.cat([linear(x[:, head]) for head, linear in enumerate(linears)], 1)
+
+    def experts(
+        self,
+        router: Router,
+        gate_up: ExpertMatrices,
+        down: ExpertMatrices,
+        activation: ExpertActivation,
+    ) -> Experts:
+        if activation == "clamped_swiglu":
+            return ReferenceExperts(router, gate_up, down, _clamped_swiglu)
+        return ReferenceExperts(router, gate_up, down, lambda x: self.activate(x, activation, True))
 
     def prepare(self, token_counts: Sequence[int]) -> None:
         """Tiled matmuls take any token count as they are."""
@@ -52,21 +69,35 @@ class ReferenceOps(Ops):
         rope: Tensor | None = None,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        _, _, kv_heads, block_size, dim = cache.shape
+        _, _, kv_heads, _, dim = cache.shape
         heads = qkv.to(torch.float32, copy=True).view(len(qkv), -1, dim)
         queries, keys = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]
         for part, norm in zip((queries, keys), qk_norms or (), strict=False):
             part.copy_(_normalize(part.contiguous(), norm))
         if rope is not None:
-            cos, sin = rope[positions, None].chunk(2, dim=2)
-            rotated = heads[:, :-kv_heads, : rope.shape[1]]
-            first, second = rotated.chunk(2, dim=2)
-            rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], 2))
-        entries = heads[:, -2 * kv_heads :].to(cache.dtype).nan_to_num(0, 0, 0)
-        if slots.min() < 0:
-            entries, slots = entries[slots >= 0], slots[slots >= 0]
-        cache[slots // block_size, :, :, slots % block_size] = entries.view(-1, 2, kv_heads, dim)
+            _rotate(heads[:, :-kv_heads, : rope.shape[1]], rope[positions])
+        _store(heads[:, -2 * kv_heads :], cache, slots)
         return queries.flatten(1).to(qkv.dtype)
+
+    def rotate_and_cache_latent(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        kv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor,
+        norm: Norm,
+        interleaved: bool,
+    ) -> Tensor:
+        latent = len(norm.weight)
+        rotated = torch.cat([queries, kv[:, None, latent:]], 1).float()
+        _rotate(rotated, rope[positions], interleaved)
+        normalized = _normalize(kv[:, :latent].float().contiguous(), norm)
+        _store(torch.cat([normalized, rotated[:, -1]], 1), cache, slots)
+        parts = absorbed.unflatten(1, (-1, latent)), rotated[:, :-1].to(absorbed.dtype)
+        return torch.cat(parts, 2).flatten(1)
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
         return ReferenceAttention(self, heads, limits, causal)
@@ -80,10 +111,31 @@ class ReferenceOps(Ops):
         return sampling.logprobs(logits, tokens, top, limit)
 
 
+def _rotate(heads: Tensor, angles: Tensor, interleaved: bool = False) -> None:
+    """In place. `angles` has each token's row of the RoPE table."""
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    first, second = (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=2)
+    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+
+
+def _store(entries: Tensor, cache: Tensor, slots: Tensor) -> None:
+    _, parts, kv_heads, block_size, dim = cache.shape
+    entries = entries.to(cache.dtype).nan_to_num(0, 0, 0)
+    if slots.min() < 0:
+        entries, slots = entries[slots >= 0], slots[slots >= 0]
+    cache[slots // block_size, :, :, slots % block_size] = entries.view(-1, parts, kv_heads, dim)
+
+
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
     if norm.bias is None:
         return F.rms_norm(x, x.shape[-1:], norm.weight.float(), norm.eps)
     return F.layer_norm(x, x.shape[-1:], norm.weight.float(), norm.bias.float(), norm.eps)
+
+
+def _clamped_swiglu(x: Tensor) -> Tensor:
+    gate, up = x.float().chunk(2, dim=1)
+    gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    return (gate / (gate * -SWIGLU_ALPHA).exp_().add_(1) * (up + 1)).to(x.dtype)
 
 
 def _activation(x: Tensor, activation: Activation) -> Tensor:

@@ -56,12 +56,13 @@ class ReferenceAttention(Attention):
 
         self._segments = []
         size, tables = self.ops.block_size, spans.block_tables
+        block_pages = kv_heads if self.heads.latent else 2 * kv_heads
         for low in range(0, last_keys.max() + 1, SEGMENT):
             columns = np.arange(low // size, (low + SEGMENT) // size).clip(max=tables.shape[1] - 1)
             blocks = tables[seqs[last_keys[:, -1] >= low, None], columns].astype(np.int64)
-            pages = blocks[:, None] * 2 * kv_heads + np.arange(2 * kv_heads)[:, None]
+            pages = blocks[:, None] * block_pages + np.arange(block_pages)[:, None]
             keys = torch.arange(low, low + SEGMENT, device=self.ops.device)
-            self._segments.append(_Segment(keys, upload(pages).unflatten(1, (2, kv_heads))))
+            self._segments.append(_Segment(keys, upload(pages).unflatten(1, (-1, kv_heads))))
 
     def __call__(
         self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
@@ -79,8 +80,10 @@ class ReferenceAttention(Attention):
             peak[live] = top
             mass[live].mul_(old).add_(next_mass.mul_(new))
             total[live].mul_(old).add_(next_total.mul_(new))
-        result = total.div_(mass).view(-1, dim).index_select(0, self._scatter)
-        return result.view(-1, queries.shape[1]).to(queries.dtype)
+        if scoring.sinks is not None:
+            mass += (scoring.sinks[self._heads, None] - peak).exp_()
+        result = total.div_(mass).view(-1, self.heads.value_dim).index_select(0, self._scatter)
+        return result.view(-1, self.heads.query * self.heads.value_dim).to(queries.dtype)
 
     def _attend(
         self, tiles: Tensor, cache: Tensor, segment: _Segment, scoring: Scoring
@@ -89,10 +92,11 @@ class ReferenceAttention(Attention):
         live, key_positions = slice(len(segment.pages)), segment.key_positions
         pages = cache.view(-1, cache.shape[3] * cache.shape[4])
         shape = -1, self.heads.kv, SEGMENT, self.heads.dim
-        keys, values = (
+        keys, *stored_values = (
             pages.index_select(0, rows.flatten()).view(shape).float()
             for rows in segment.pages.unbind(1)
         )
+        values = stored_values[0] if stored_values else keys[..., : self.heads.latent]
         scores = tiles[live] @ keys.mT
         hidden = key_positions > self._last_keys[live]
         if scoring.window:
