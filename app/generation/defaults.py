@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from ..config import EngineSettings
 from ..errors import StartupError
 from ..loading.files import read_json
 from ..protocol import Sampling
@@ -61,9 +62,10 @@ class Defaults:
     logit_bias: dict[int, float] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Path, tokenizer: Tokenizer) -> "Defaults":
+    def read(cls, folder: Path, tokenizer: Tokenizer, settings: EngineSettings) -> "Defaults":
         config = read_json(folder / "config.json")
-        generation = read_json(folder / "generation_config.json", optional=True)
+        own = read_json(folder / "generation_config.json", optional=True)
+        generation = _choose(own, settings)
 
         def number(key: str, default: Any, lowest: float, highest: float) -> Any:
             value = generation.get(key)
@@ -76,7 +78,7 @@ class Defaults:
         sampling = {key: number(key, *bounds) for key, bounds in _TUNABLE.items()}
         if generation.get("do_sample") is False:
             sampling["temperature"] = 0.0
-        files = generation, config, config.get("text_config") or {}
+        files = generation, own, config, config.get("text_config") or {}
         eos_ids = [tokenizer.role_id("eos_token"), *_ids("eos_token_id", *files)]
         bos_ids = [tokenizer.role_id("bos_token"), *_ids("bos_token_id", *files)]
         stop = _typed(generation, "stop_strings", str | list[str])
@@ -134,6 +136,25 @@ class Defaults:
             | frozenset(options.stop_token_ids),
             logprobs=0 if ranked and options.logprobs is None else options.logprobs,
         )
+
+
+def _choose(own: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
+    """The checkpoint's generation_config.json, or what the flags put in its place."""
+    source = settings.generation_config
+    if source in ("auto", "vllm"):
+        chosen = own if source == "auto" else {}
+    elif (path := Path(source).expanduser() / "generation_config.json").is_file():
+        chosen = read_json(path)
+    else:
+        raise StartupError(
+            "--generation-config takes auto, vllm or a folder with a generation_config.json, "
+            f"and {source} is none of them."
+        )
+    try:
+        overrides = msgspec.json.decode(settings.override_generation_config or "{}", type=dict)
+    except msgspec.DecodeError as error:
+        raise StartupError(f"--override-generation-config takes a JSON object: {error}.") from None
+    return chosen | ({"do_sample": True} if "temperature" in overrides else {}) | overrides
 
 
 def _typed(generation: dict[str, Any], key: str, kind: Any) -> Any:

@@ -48,7 +48,7 @@ class Launch:
                 self._folder, self._settings.trust_remote_code, on_wait=self._load_workers
             )
             self._load_workers(self.tokenizer.size)
-            self._defaults = Defaults.read(self._folder, self.tokenizer)
+            self._defaults = Defaults.read(self._folder, self.tokenizer, self._settings)
             if draft:
                 self._check_tokenizer(draft)
             self._grammars = GrammarCompiler(self.tokenizer, self._defaults.eos_ids)

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tailrace.config import EngineSettings
 from tailrace.errors import StartupError
 from tailrace.generation.defaults import Defaults
 from tailrace.generation.options import Options
@@ -18,10 +19,10 @@ from tests.support.server import Server
 def read(tmp_path):
     tiny.save_tokenizer(tmp_path)
 
-    def read(config=None, **generation):
+    def read(config=None, flags=None, **generation):
         (tmp_path / "config.json").write_text(json.dumps(config or {}))
         (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-        return Defaults.read(tmp_path, Tokenizer.load(tmp_path))
+        return Defaults.read(tmp_path, Tokenizer.load(tmp_path), EngineSettings(**flags or {}))
 
     return read
 
@@ -38,6 +39,24 @@ def test_a_request_outranks_the_checkpoint(read):
     filled = defaults.fill(Options(stop=["x"], max_tokens=2))
     assert (filled.stop, filled.min_tokens) == (["x"], 2)
     assert defaults.resolve(Options(logit_bias={6: -1}), tiny.VOCAB).logit_bias == {5: 2, 6: -1}
+
+
+def test_the_flags_outrank_the_checkpoint_but_keep_its_eos(read, tmp_path):
+    def with_flags(**flags):
+        defaults = read(flags=flags, do_sample=False, top_k=7, eos_token_id=2)
+        assert defaults.eos_ids == {2, tiny.EOS}
+        return defaults.sampling["temperature"], defaults.sampling["top_k"]
+
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "generation_config.json").write_text('{"top_k": 3}')
+    assert with_flags() == (0, 7)
+    assert with_flags(generation_config="vllm") == (1, 0)
+    assert with_flags(generation_config=str(tmp_path / "other")) == (1, 3)
+    assert with_flags(override_generation_config='{"temperature": 0.5}') == (0.5, 7)
+    with pytest.raises(StartupError, match="--generation-config takes"):
+        with_flags(generation_config=str(tmp_path / "missing"))
+    with pytest.raises(StartupError, match="--override-generation-config takes"):
+        with_flags(override_generation_config="[]")
 
 
 def test_what_is_not_applied_is_named(read, caplog):

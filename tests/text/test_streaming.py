@@ -45,7 +45,7 @@ def produce(tokenizer, prompt, tokens, options, reads):
     for count, token in enumerate(tokens, 1):
         seq.tokens.append(token)
         finish = "length" if count == len(tokens) else None
-        if len(seq.tokens) > seq.quiet_until and choice.on_token(token, None, finish):
+        if len(seq.tokens) > choice.quiet_until and choice.on_token(token, None, finish):
             break
         if count in reads:
             pieces.append(choice.take().text)
