@@ -145,6 +145,7 @@ def test_a_mistake_is_json_too():
 
 def test_grpc_and_the_last_spans_before_an_exit(tiny_folder):
     collector, (trace_id, headers) = Collector(), new_trace()
+    cut_short, cut = new_trace()
     with collector.over_grpc() as endpoint:
         variables = {
             "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": endpoint,
@@ -152,11 +153,19 @@ def test_grpc_and_the_last_spans_before_an_exit(tiny_folder):
             "OTEL_BSP_SCHEDULE_DELAY": "600000",
             "OTEL_SERVICE_NAME": "renamed",
         }
-        with Server(tiny_folder, env=os.environ | variables) as server:
+        with Server(tiny_folder, "--drain-timeout", 0, env=os.environ | variables) as server:
             server.http.post("/v1/completions", json=BODY, headers=headers)
-            server.process.terminate()
+            server.workers[0].suspend()
+            body = BODY | {"stream": True}
+            with server.http.stream("POST", "/v1/completions", json=body, headers=cut) as reply:
+                server.process.terminate()
+                assert "error" in next(read_events(reply))
             assert server.process.wait(60) == 0
     assert len(collector.trace(trace_id)) == 5
+    (failed,) = (span for span in collector.trace(cut_short) if "error.type" in attributes(span))
+    assert failed.name.startswith("text_completion")
+    assert attributes(failed)["error.type"] == "EngineError"
+    assert failed.status.code == failed.status.STATUS_CODE_ERROR
     assert attributes(collector.batches[0].resource)["service.name"] == "renamed"
 
 

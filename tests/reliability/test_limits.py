@@ -12,8 +12,8 @@ import pytest
 from tests.support import tiny
 from tests.support.server import Server, read_events
 
-LONG_TOKEN = "<" + "x" * 1022 + ">"
-MEGABYTE = LONG_TOKEN * 1000
+LONG_TOKEN = "<" + "x" * 510 + ">"
+MEGABYTE = LONG_TOKEN * 2000
 IMPATIENT = """
 import tailrace.api.http.upload as upload, tailrace.main
 upload.STALL_SECONDS = 2
@@ -22,8 +22,9 @@ tailrace.main.main()
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tmp_path_factory):
-    folder = tiny.save(tiny_model, tmp_path_factory.mktemp("limits"))
+def server(tmp_path_factory):
+    model = tiny.tiny_llama(max_position_embeddings=2048)
+    folder = tiny.save(model, tmp_path_factory.mktemp("limits"))
     tiny.save_tokenizer(folder, [LONG_TOKEN])
     with Server(folder, command=[sys.executable, "-c", IMPATIENT]) as server:
         yield server
@@ -68,7 +69,7 @@ def test_a_long_echo_for_many_choices(server, stream):
         server.http.stream("POST", "/v1/completions", json=body) as reply,
     ):
         assert reply.status_code == 200, reply.read()
-        assert sum(part.count(b">") for part in reply.iter_raw()) == 1000 * 512
+        assert sum(part.count(b">") for part in reply.iter_raw()) == 2000 * 512
 
 
 def test_a_reply_in_parts_is_whole(server):
