@@ -1,5 +1,7 @@
 """Each C kernel against the reference ops, and against itself in other batches and threads."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -192,6 +194,17 @@ def test_attention(both, dtype, heads, kind):
     scene = Scene(heads, kind, dtype)
     chunks = [(0, 799, 1), (1, 256, 1), (2, 510, 3), (2, 0, 1), (1, 470, 75), (0, 0, 40)]
     assert_close(*(scene.attend(ops, chunks) for ops in both))
+
+
+def test_a_sink_takes_its_share_of_the_weight_once(tuned):
+    """With equal scores, a sink of log(n) counts as n more keys."""
+    scene, chunks = Scene(Heads(4, 2, 16), "plain", torch.float32), [(0, 0, 9), (1, 790, 1)]
+    scene.queries.zero_()
+    plain, more = scene.attend(tuned(), chunks).view(10, 4, 16), torch.tensor([0, 1, 500, 1e30])
+    scene.scoring = replace(scene.scoring, sinks=more.log())
+    keys = torch.tensor([*range(1, 10), 791])[:, None]
+    wanted = plain * (keys / (keys + more))[..., None]
+    assert_close(scene.attend(tuned(), chunks), wanted.flatten(1))
 
 
 @pytest.mark.parametrize(("heads", "kind"), CAUSAL_CASES, ids=str)

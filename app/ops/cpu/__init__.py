@@ -15,12 +15,14 @@ from torch import Tensor
 from ...sharding.group import Group
 from ...sharding.layers import Linear, ParallelVocabulary
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops
+from ..experts import ExpertActivation, ExpertMatrices, Router
 from ..quantized import Quantized
 from ..reference import sampling
 from .attention import PagedAttention
-from .formats import ACTIVATIONS, FORMATS, address, dense
+from .experts import PackedExperts
+from .formats import ACTIVATIONS, FORMATS, address, dense, dense_rows
 from .library import load_kernels
-from .linear import DenseLinear, PackedLinear, QuantLinear
+from .linear import DenseLinear, PackedLinear, PerHeadLinear, QuantLinear
 from .memory import Arena, empty
 
 _MLP_TOKENS = 96
@@ -45,6 +47,20 @@ class CpuOps(Ops):
     def quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> QuantLinear:
         self._linears.append(linear := QuantLinear(self._kernels, self._arena, matrix, bias))
         return linear
+
+    def per_head_linear(self, weight: Tensor) -> PerHeadLinear:
+        return PerHeadLinear(self._kernels, self._arena, weight)
+
+    def experts(
+        self,
+        router: Router,
+        gate_up: ExpertMatrices,
+        down: ExpertMatrices,
+        activation: ExpertActivation,
+    ) -> PackedExperts:
+        experts = PackedExperts(self._kernels, self._arena, router, gate_up, down, activation)
+        self._linears.append(experts.router)
+        return experts
 
     def vocabulary(
         self, group: Group, size: int, table: Tensor, head: Linear | None
@@ -143,6 +159,30 @@ class CpuOps(Ops):
             FORMATS[cache.dtype],
         )
         return queries
+
+    def rotate_and_cache_latent(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        kv: Tensor,
+        cache: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        rope: Tensor,
+        norm: Norm,
+        interleaved: bool,
+    ) -> Tensor:
+        dtype, (rows, heads, rotary), dim = cache.dtype, queries.shape, cache.shape[-1]
+        absorbed, norm_weight = dense(absorbed, dtype), dense(norm.weight, dtype)
+        queries, kv = dense_rows(queries, dtype), dense_rows(kv, dtype)
+        positions, slots = dense(positions, torch.int32), dense(slots, torch.int32)
+        out = empty(rows, heads * dim, dtype)
+        self._kernels.rotate_and_cache_latent(
+            *map(address, (absorbed, queries, kv, out, cache, positions, slots, rope, norm_weight)),
+            *(norm.eps, queries.stride(0), queries.stride(1), kv.stride(0)),
+            *(rows, heads, dim - rotary, rotary // 2, interleaved, FORMATS[dtype]),
+        )
+        return out
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
         return PagedAttention(self, heads, limits, causal, self._kernels)

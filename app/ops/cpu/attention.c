@@ -26,13 +26,15 @@ typedef struct {
     const Tile *tiles;
     const int32_t *positions, *key_counts, *block_tables;
     int32_t tile_count, max_rows, table_width, max_keys, query_heads, kv_heads, dim, causal;
+    int32_t value_dim;
+    int32_t latent;  // if so, the cache has only keys, whose first dims serve as the values
 } Plan;
 
 typedef struct {
     const Plan *plan;
     const void *queries, *cache;
     void *out;
-    const float *biases;
+    const float *biases, *sinks;
     Bias bias;
     long reach, window;
     float scale;
@@ -44,7 +46,7 @@ typedef struct {
 
 typedef struct {
     int head, position, first_key, last_key;
-    long at;
+    long index;  // among all rows of the step
 } Row;
 typedef struct {
     const float *keys[PAGES], *values[PAGES];
@@ -57,7 +59,7 @@ static Row row_of(const Job *job, const Tile *tile, long kv_head, long index) {
     Row row = {kv_head * group + (tile->first + index) % group, plan->positions[token], 0, 0, 0};
     row.first_key = job->window ? most(row.position - job->window + 1, 0) : 0;
     row.last_key = plan->causal ? row.position : plan->key_counts[tile->sequence] - 1;
-    row.at = ((long)token * plan->query_heads + row.head) * plan->dim;
+    row.index = (long)token * plan->query_heads + row.head;
     return row;
 }
 
@@ -93,8 +95,8 @@ INLINE void clear(int rows, floats sums[BAND][WIDE]) {
 INLINE void score(int rows, const Job *job, const Segment *segment, long low, long high,
                   const float *queries, float *scores) {
     // Few rows mean a decode, which waits for memory: fetch each page's values beside its keys.
-    const long ahead = rows < BAND ? job->plan->kv_heads * PAGE * job->plan->dim : 0;
     const long dim = job->plan->dim;
+    const long ahead = rows < BAND && !job->plan->latent ? job->plan->kv_heads * PAGE * dim : 0;
     for (long key = low; key < high; key += WIDE * LANES) {
         for (long at = 0; at < dim; at += DIMS) {
             floats sums[BAND][WIDE];
@@ -121,7 +123,7 @@ INLINE void score(int rows, const Job *job, const Segment *segment, long low, lo
 
 INLINE void mix(int rows, const Job *job, const Segment *segment, long low, long high,
                 const float *weights, float *partials) {
-    const long dim = job->plan->dim;
+    const long dim = job->plan->value_dim;
     for (long at = 0; at < dim; at += WIDE * LANES) {
         floats sums[BAND][WIDE];
         long places[WIDE];
@@ -191,6 +193,27 @@ INLINE void attend_band(int count, const Job *job, const Segment *segment, const
     mix(count, job, segment, low, high, scores, partials);
 }
 
+// The first `dims` rows of a page of keys, as a page of values. Compilers make shuffles of this.
+static void transpose_page(const float *keys, float *values, long dims) {
+    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+    long dim = 0;
+    for (; dim + 4 <= dims; dim += 4)
+        for (long key = 0; key < PAGE; key += 4) {
+            const four *from = (const four *)(keys + dim * PAGE + key);
+            four a = from[0], b = from[PAGE / 4], c = from[PAGE / 2], d = from[3 * PAGE / 4];
+            four halves[] = {{a[0], b[0], a[1], b[1]}, {c[0], d[0], c[1], d[1]},
+                             {a[2], b[2], a[3], b[3]}, {c[2], d[2], c[3], d[3]}};
+            UNROLLED
+            for (int i = 0; i < 4; i += 2) {
+                four ab = halves[i], cd = halves[i + 1];
+                *(four *)(values + (key + i) * dims + dim) = (four){ab[0], ab[1], cd[0], cd[1]};
+                *(four *)(values + (key + i + 1) * dims + dim) = (four){ab[2], ab[3], cd[2], cd[3]};
+            }
+        }
+    for (; dim < dims; dim++)
+        for (long key = 0; key < PAGE; key++) values[key * dims + dim] = keys[dim * PAGE + key];
+}
+
 // The pages are read where they lie, unless they hold 16-bit values or rows of part of a vector.
 static Segment find_segment(const Job *job, const Tile *tile, long kv_head, long start,
                             long first_key, long last_key) {
@@ -199,17 +222,24 @@ static Segment find_segment(const Job *job, const Tile *tile, long kv_head, long
     const int32_t *blocks =
         plan->block_tables + (long)tile->sequence * plan->table_width + start / PAGE;
     const int in_place = job->format == FLOAT32 && plan->dim % LANES == 0;
-    float *copies = in_place ? NULL : scratch(FOR_TASK, 2 * PAGES * size + LANES);
+    const int parts = plan->latent ? 1 : 2;
+    float *copies = in_place && parts == 2 ? NULL : scratch(FOR_TASK, 2 * PAGES * size + LANES);
     Segment segment = {.start = start};
     for (long page = most(first_key - start, 0) / PAGE;
-         page < PAGES && start + page * PAGE <= last_key; page++)
-        for (int is_value = 0; is_value < 2; is_value++) {
-            long at = ((blocks[page] * 2L + is_value) * plan->kv_heads + kv_head) * size;
+         page < PAGES && start + page * PAGE <= last_key; page++) {
+        for (int is_value = 0; is_value < parts; is_value++) {
+            long at = (((long)blocks[page] * parts + is_value) * plan->kv_heads + kv_head) * size;
             float *copy = in_place ? NULL : copies + (2 * page + is_value) * size;
             if (copy) widen(copy, job->cache, job->format, at, size);
             (is_value ? segment.values : segment.keys)[page] =
                 copy ? copy : (const float *)job->cache + at;
         }
+        if (plan->latent) {
+            float *values = copies + (2 * page + 1) * size;
+            transpose_page(segment.keys[page], values, plan->value_dim);
+            segment.values[page] = values;
+        }
+    }
     return segment;
 }
 
@@ -234,14 +264,14 @@ static void merge(const Job *job, float *total, const float *next) {
     const long peak = job->stride - 2, mass = job->stride - 1;
     float top = total[peak] > next[peak] ? total[peak] : next[peak];
     floats old = exponential(splat(total[peak] - top)), new = exponential(splat(next[peak] - top));
-    for (long i = 0; i < job->plan->dim; i += LANES)
+    for (long i = 0; i < job->plan->value_dim; i += LANES)
         store(total + i, load(total + i) * old + load(next + i) * new);
     total[peak] = top, total[mass] = total[mass] * old[0] + next[mass] * new[0];
 }
 
 static void read_queries(const Job *job, const Row *rows, long count, float *queries) {
     for (long row = 0; row < count; row++, queries += job->stride) {
-        widen(queries, job->queries, job->format, rows[row].at, job->plan->dim);
+        widen(queries, job->queries, job->format, rows[row].index * job->plan->dim, job->plan->dim);
         for (long i = 0; i < job->plan->dim; i += LANES)
             store(queries + i, load(queries + i) * job->scale);
     }
@@ -288,21 +318,24 @@ static void attend_tile(const void *argument, long task) {
                 merge(job, totals + at, next + at);
         }
     }
+    const long dim = job->plan->value_dim;
     for (long row = 0; row < count; row++) {
-        float *total = totals + row * stride;
-        for (long i = 0; i < job->plan->dim; i += LANES)
-            store(total + i, load(total + i) / total[stride - 1]);
-        narrow(job->out, job->format, rows[row].at, total, job->plan->dim);
+        float *total = totals + row * stride, peak = total[stride - 2], mass = total[stride - 1];
+        if (job->sinks) mass += exponential(splat(job->sinks[rows[row].head] - peak))[0];
+        for (long i = 0; i < dim; i += LANES) store(total + i, load(total + i) / mass);
+        narrow(job->out, job->format, rows[row].index * dim, total, dim);
     }
 }
 
 void attend(const Plan *plan, const void *queries, const void *cache, void *out,
-            const float *biases, float scale, Bias bias, int reach, int window, Format format) {
+            const float *biases, const float *sinks, float scale, Bias bias, int reach, int window,
+            Format format) {
     Job job = {plan,
                queries,
                cache,
                out,
                biases,
+               sinks,
                bias,
                reach,
                window,

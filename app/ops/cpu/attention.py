@@ -19,6 +19,7 @@ class _Plan(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("tiles", "positions", "key_counts", "block_tables")),
         *((name, ctypes.c_int32) for name in ("tile_count", "max_rows", "table_width", "max_keys")),
         *((name, ctypes.c_int32) for name in ("query_heads", "kv_heads", "dim", "causal")),
+        *((name, ctypes.c_int32) for name in ("value_dim", "latent")),
     )
 
 
@@ -27,7 +28,7 @@ class PagedAttention(Attention):
         self, ops: Ops, heads: Heads, limits: Limits, causal: bool, kernels: ctypes.CDLL
     ) -> None:
         super().__init__(ops, heads, limits, causal)
-        self._kernels = kernels
+        self._kernels, self._out_width = kernels, heads.query * heads.value_dim
 
     def plan(self, spans: Spans) -> None:
         heads, bounds = self.heads, spans.cu_seqlens * self.heads.group
@@ -37,7 +38,7 @@ class PagedAttention(Attention):
         self._plan = _Plan(
             *(array.ctypes.data for array in self._arrays),
             *(len(tiles), tiles[:, 2].max(), spans.block_tables.shape[1], spans.key_counts.max()),
-            *(heads.query, heads.kv, heads.dim, self.causal),
+            *(heads.query, heads.kv, heads.dim, self.causal, heads.value_dim, heads.latent),
         )
         self._address = ctypes.addressof(self._plan)
 
@@ -48,14 +49,15 @@ class PagedAttention(Attention):
         if bias := scoring.bias:
             biases, kind = dense(bias.values, torch.float32), BIASES[bias.kind]
             reach = biases.shape[-1] // 2
-        rows, width = queries.shape
-        out = empty(rows, width, cache.dtype)
+        sinks = None if scoring.sinks is None else dense(scoring.sinks, torch.float32)
+        out = empty(queries.shape[0], self._out_width, cache.dtype)
         self._kernels.attend(
             self._address,
             queries.data_ptr(),
             cache.data_ptr(),
             out.data_ptr(),
             address(biases),
+            address(sinks),
             scoring.scale,
             kind,
             reach,

@@ -2,8 +2,6 @@
 
 #include "kernels.h"
 
-typedef enum { SILU, GELU, GELU_TANH, RELU } Activation;
-
 // LayerNorm if there is a bias, else RMSNorm. `values` is padded with zeros.
 static void normalize(float *values, long width, const void *weight, const void *bias, float eps,
                       Format format) {
@@ -78,6 +76,12 @@ INLINE floats activated(floats x, Activation activation) {
     return x / (1 + exponential(-slope));
 }
 
+// gpt-oss's, with the constants of ops/experts.py.
+INLINE floats clamped_swiglu(floats gate, floats up) {
+    gate = smaller(gate, splat(7)), up = larger(smaller(up, splat(7)), splat(-7));
+    return gate / (1 + exponential(-1.702f * gate)) * (up + 1);
+}
+
 typedef struct {
     const void *x;
     void *y;
@@ -95,13 +99,14 @@ static void activate_row(const void *job, long row) {
     widen(values, a->x, a->format, at, width);
     if (a->gated) widen(ups, a->x, a->format, at + width, width);
     for (long i = 0; i < width; i += LANES) {
-        floats result = activated(load(values + i), a->activation);
-        store(values + i, a->gated ? result * load(ups + i) : result);
+        floats x = load(values + i);
+        if (a->activation == CLAMPED_SWIGLU) x = clamped_swiglu(x, load(ups + i));
+        else x = activated(x, a->activation) * (a->gated ? load(ups + i) : splat(1));
+        store(values + i, x);
     }
     narrow(a->y, a->format, row * width, values, width);
 }
 
-// `width` is that of y.
 void activate(const void *x, void *y, int rows, int width, Activation activation, int gated,
               Format format) {
     ActivationJob job = {x, y, width, activation, gated, format};
@@ -135,31 +140,30 @@ static void rotate(float *head, const float *cosines, long pairs) {
 }
 
 // A page of values is [token][dim], but one of keys is [dim][token], so that scores need no sums
-// across lanes. `entry` counts the key heads and then the value heads.
-static void cache_head(const RotationJob *r, float *head, long slot, long entry) {
-    const long dim = r->dim, page = (slot / PAGE * 2 * r->kv_heads + entry) * PAGE * dim;
-    const float overflow = r->format == FLOAT16    ? 65520
-                           : r->format == BFLOAT16 ? 0x1.ffp127f
-                                                   : INFINITY;
+// across lanes. `page` counts the pages of the whole cache.
+static void cache_head(void *cache, Format format, long page, long slot, float *head, long dim,
+                       int is_value) {
+    const long start = page * PAGE * dim, place = slot % PAGE;
+    const float overflow = format == FLOAT16 ? 65520 : format == BFLOAT16 ? 0x1.ffp127f : INFINITY;
     for (long i = 0; i < dim; i += LANES)
         store(head + i, choose(magnitude(load(head + i)) < overflow, load(head + i), splat(0)));
-    if (entry >= r->kv_heads) {
-        narrow(r->cache, r->format, page + slot % PAGE * dim, head, dim);
-    } else if (r->format == FLOAT32) {
-        for (long i = 0; i < dim; i++) ((float *)r->cache)[page + i * PAGE + slot % PAGE] = head[i];
+    if (is_value) {
+        narrow(cache, format, start + place * dim, head, dim);
+    } else if (format == FLOAT32) {
+        for (long i = 0; i < dim; i++) ((float *)cache)[start + i * PAGE + place] = head[i];
     } else {
         uint16_t bits[dim];
-        narrow(bits, r->format, 0, head, dim);
-        for (long i = 0; i < dim; i++)
-            ((uint16_t *)r->cache)[page + i * PAGE + slot % PAGE] = bits[i];
+        narrow(bits, format, 0, head, dim);
+        for (long i = 0; i < dim; i++) ((uint16_t *)cache)[start + i * PAGE + place] = bits[i];
     }
 }
 
 static void rotate_row(const void *job, long row) {
     const RotationJob *r = job;
     const long dim = r->dim, queries = r->query_heads, heads = queries + 2 * r->kv_heads;
+    const long slot = r->slots[row], first_page = slot / PAGE * 2 * r->kv_heads;
     ROW(head, dim);
-    for (long index = 0; index < (r->slots[row] < 0 ? queries : heads); index++) {
+    for (long index = 0; index < (slot < 0 ? queries : heads); index++) {
         widen(head, r->qkv, r->format, (row * heads + index) * dim, dim);
         if (index < queries + r->kv_heads) {
             const void *weight = r->norm_weights[index >= queries];
@@ -168,7 +172,9 @@ static void rotate_row(const void *job, long row) {
         }
         if (index < queries)
             narrow(r->queries, r->format, (row * queries + index) * dim, head, dim);
-        else cache_head(r, head, r->slots[row], index - queries);
+        else
+            cache_head(r->cache, r->format, first_page + index - queries, slot, head, dim,
+                       index >= queries + r->kv_heads);
     }
 }
 
@@ -180,4 +186,59 @@ void rotate_and_cache(const void *qkv, void *queries, void *cache, const int32_t
                        eps, query_heads, kv_heads, dim,       pairs, format};
     // Keys are written a cache line apart, so each counts for a line.
     run_tasks(rotate_row, &job, rows, (long)rows * (query_heads + PAGE * kv_heads) * dim);
+}
+
+typedef struct {
+    const char *absorbed;
+    const void *queries, *kv;
+    char *out;
+    void *cache;
+    const int32_t *positions, *slots;
+    const float *rope;
+    const void *norm_weight;
+    float eps;
+    long query_stride, head_stride, kv_stride, heads, latent, pairs;
+    int interleaved;
+    Format format;
+} LatentJob;
+
+// Reads one head's rotary dims, and turns them.
+static void read_rotated(const LatentJob *l, long row, const void *from, long at, float *to) {
+    const long pairs = l->pairs;
+    const float *cosines = l->rope + l->positions[row] * 2 * pairs, *sines = cosines + pairs;
+    widen(to, from, l->format, at, 2 * pairs);
+    if (!l->interleaved) return rotate(to, cosines, pairs);
+    for (long i = 0; i < pairs; i++) {
+        float first = to[2 * i], second = to[2 * i + 1];
+        to[2 * i] = first * cosines[i] - second * sines[i];
+        to[2 * i + 1] = second * cosines[i] + first * sines[i];
+    }
+}
+
+static void rotate_latent_row(const void *job, long row) {
+    const LatentJob *l = job;
+    const long latent = l->latent, dim = latent + 2 * l->pairs, size = value_size(l->format);
+    ROW(values, dim + LANES);
+    for (long head = 0, at = row * l->heads; head < l->heads; head++, at++) {
+        memcpy(l->out + at * dim * size, l->absorbed + at * latent * size, latent * size);
+        read_rotated(l, row, l->queries, row * l->query_stride + head * l->head_stride, values);
+        narrow(l->out, l->format, at * dim + latent, values, 2 * l->pairs);
+    }
+    const long slot = l->slots[row];
+    if (slot < 0) return;
+    widen(values, l->kv, l->format, row * l->kv_stride, latent);
+    normalize(values, latent, l->norm_weight, NULL, l->eps, l->format);
+    read_rotated(l, row, l->kv, row * l->kv_stride + latent, values + latent);
+    cache_head(l->cache, l->format, slot / PAGE, slot, values, dim, 0);
+}
+
+void rotate_and_cache_latent(const void *absorbed, const void *queries, const void *kv, void *out,
+                             void *cache, const int32_t *positions, const int32_t *slots,
+                             const float *rope, const void *norm_weight, float eps,
+                             long query_stride, long head_stride, long kv_stride, int rows,
+                             int heads, int latent, int pairs, int interleaved, Format format) {
+    LatentJob job = {absorbed, queries, kv, out, cache, positions, slots, rope, norm_weight, eps,
+                     query_stride, head_stride, kv_stride, heads, latent, pairs, interleaved,
+                     format};
+    run_tasks(rotate_latent_row, &job, rows, (long)rows * (heads + PAGE) * (latent + 2 * pairs));
 }

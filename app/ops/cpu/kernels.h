@@ -16,12 +16,17 @@ int thread_count(void);
 void expect_to_read(const void *start, long bytes);
 
 // Memory that is the calling thread's until it next asks for the same use.
-typedef enum { FOR_JOB, FOR_TASK } Use;
+typedef enum { FOR_JOB, FOR_TASK, FOR_EXPERTS, USES } Use;
 float *scratch(Use use, long count);
 
 // `at` and `count` are in values. `widen` adds zeros up to a whole number of vectors.
 void widen(float *to, const void *from, Format format, long at, long count);
 void narrow(void *to, Format format, long at, const float *from, long count);
+
+typedef enum { SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU } Activation;
+// If gated, a row of x is [gate | up]. `width` is that of y.
+void activate(const void *x, void *y, int rows, int width, Activation activation, int gated,
+              Format format);
 
 INLINE long value_size(Format format) { return format == FLOAT32 ? 4 : 2; }
 

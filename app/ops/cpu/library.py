@@ -16,15 +16,18 @@ SOURCES = Path(__file__).parent
 # Without contraction, two copies of one loop round alike however the compiler treats each.
 FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno"]
 
-_TYPES = {"p": ctypes.c_void_p, "f": ctypes.c_float, "i": ctypes.c_int}
+_TYPES = {"p": ctypes.c_void_p, "f": ctypes.c_float, "i": ctypes.c_int, "l": ctypes.c_long}
 _SIGNATURES = {
     "set_threads": "i",
     "multiply": "pppii",
+    "multiply_heads": "ppplliii",
+    "mix_experts": "ppppi",
     "read_rows": "ppipi",
     "norm": "pppppfiii",
     "activate": "ppiiiii",
     "rotate_and_cache": "ppppppppfiiiiii",
-    "attend": "pppppfiiii",
+    "rotate_and_cache_latent": "pppppppppfllliiiiii",
+    "attend": "ppppppfiiii",
     "sample": "pppiiii",
 }
 

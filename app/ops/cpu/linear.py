@@ -1,13 +1,14 @@
 """Packs matrices into the panels that matmul.c reads, and multiplies by them."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..quantized import BITS, TABLES, Quantized, code_values, in_runs
-from .formats import FORMATS, QUANTIZED_FORMATS, address, dense
+from .formats import FORMATS, QUANTIZED_FORMATS, address, dense, dense_rows
 from .memory import Arena, empty
 
 PANEL = 32
@@ -16,8 +17,8 @@ _STRIDE = 16  # the columns are padded to a multiple of this
 
 class _Matrix(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("codes", "scales", "zeros", "table", "bias")),
-        *((name, ctypes.c_void_p) for name in ("order", "next_codes")),
+        *((name, ctypes.c_void_p) for name in ("codes", "scales", "exponents", "zeros")),
+        *((name, ctypes.c_void_p) for name in ("table", "bias", "order", "next_codes")),
         ("next_bytes", ctypes.c_int64),
         *((name, ctypes.c_int32) for name in ("format", "outputs", "inputs", "width", "run")),
         ("rounds_inputs", ctypes.c_int32),
@@ -33,9 +34,9 @@ class PackedLinear:
         for name, tensor in tensors.items():
             setattr(matrix, name, address(tensor))
         self._kernels, self._tensors, self._matrix = kernels, tensors, matrix
-        self._address = ctypes.addressof(matrix)
+        self.address = ctypes.addressof(matrix)
         self._outputs: int = matrix.outputs
-        self._inputs: int = matrix.inputs
+        self.inputs: int = matrix.inputs
 
     def precede(self, other: "PackedLinear") -> None:
         """Have idle threads fetch the other's weights once this matmul is done."""
@@ -46,9 +47,9 @@ class PackedLinear:
     def __call__(self, x: Tensor, /) -> Tensor:
         x = x.contiguous()
         rows, inputs = x.shape
-        assert inputs == self._inputs
+        assert inputs == self.inputs
         y = empty(rows, self._outputs, x.dtype)
-        self._kernels.multiply(self._address, x.data_ptr(), y.data_ptr(), rows, FORMATS[x.dtype])
+        self._kernels.multiply(self.address, x.data_ptr(), y.data_ptr(), rows, FORMATS[x.dtype])
         return y
 
 
@@ -73,9 +74,9 @@ class DenseLinear(PackedLinear):
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """The matrix as an embedding. An id outside it gives zeros."""
         ids = dense(ids, torch.int32)
-        y = empty(len(ids), self._inputs, dtype)
+        y = empty(len(ids), self.inputs, dtype)
         self._kernels.read_rows(
-            self._address, ids.data_ptr(), len(ids), y.data_ptr(), FORMATS[dtype]
+            self.address, ids.data_ptr(), len(ids), y.data_ptr(), FORMATS[dtype]
         )
         return y
 
@@ -89,9 +90,15 @@ class QuantLinear(PackedLinear):
         if BITS[kind] == 4:
             low, high = codes.chunk(2, 2)
             codes = low | high << 4
-        parts = codes, _as_panels(runs.scales.float()), _as_panels(runs.zeros)
-        codes, scales, zeros = (arena.zeros(*p.shape, dtype=p.dtype).copy_(p) for p in parts)
-        self.bytes = codes.nbytes + scales.nbytes + zeros.nbytes
+        parts, scales = {"codes": codes}, runs.scales.float()
+        if kind == "mxfp4" and (exponents := _exponents(scales)) is not None:
+            parts["exponents"] = _as_panels(exponents)
+        else:
+            parts["scales"] = _as_panels(scales)
+        if kind in ("int4", "int8"):
+            parts["zeros"] = _as_panels(runs.zeros)
+        parts = {name: arena.zeros(*p.shape, dtype=p.dtype).copy_(p) for name, p in parts.items()}
+        self.bytes = sum(part.nbytes for part in parts.values())
         super().__init__(
             kernels,
             bias,
@@ -103,12 +110,43 @@ class QuantLinear(PackedLinear):
                 run=runs.length,
                 rounds_inputs=matrix.rounds_inputs,
             ),
-            codes=codes,
-            scales=scales,
-            zeros=zeros,
+            **parts,
             table=code_values(kind, codes.device) if kind in TABLES else None,
             order=None if runs.order is None else runs.order.int(),
         )
+
+
+class PerHeadLinear:
+    def __init__(self, kernels: ctypes.CDLL, arena: Arena, weight: Tensor) -> None:
+        self._kernels, self._shape = kernels, weight.shape
+        self._linears = [DenseLinear(kernels, arena, matrix, None) for matrix in weight]
+        self._addresses = addresses(self._linears)
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        x, (heads, outputs, inputs) = dense_rows(x, x.dtype), self._shape
+        assert x.shape[1:] == (heads, inputs)
+        y = empty(len(x), heads * outputs, x.dtype)
+        self._kernels.multiply_heads(
+            self._addresses,
+            x.data_ptr(),
+            y.data_ptr(),
+            *x.stride()[:2],
+            len(x),
+            heads,
+            FORMATS[x.dtype],
+        )
+        return y
+
+
+def addresses(linears: Sequence[PackedLinear]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(linears))(*(linear.address for linear in linears))
+
+
+def _exponents(scales: Tensor) -> Tensor | None:
+    """A byte for each scale, as MXFP4 files store them, if that loses nothing."""
+    exponents = scales.view(torch.int32) >> 23 & 255
+    restored = (exponents << 23).view(torch.float32).clamp(min=2.0**-127)
+    return exponents.byte() if torch.equal(restored, scales) else None
 
 
 def _as_panels(matrix: Tensor) -> Tensor:

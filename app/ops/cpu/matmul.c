@@ -3,7 +3,7 @@
 // A panel holds 32 outputs' weights, input by input, so each lane of a vector sums one output's
 // terms in order, a segment at a time. No tile shape or thread count can change that order.
 
-#include "kernels.h"
+#include "matmul.h"
 
 enum {
     PANEL = 32,
@@ -18,22 +18,7 @@ enum {
 };
 
 typedef struct {
-    const uint8_t *codes;  // [panel][input][output]
-    const float *scales;   // [panel][run][output]
-    const uint8_t *zeros;
-    const float *table;
-    const float *bias;       // padded to whole panels
-    const int32_t *order;    // each column's input, or -1
-    const void *next_codes;  // of the matrix that was built next, and so is probably used next
-    int64_t next_bytes;
-    int32_t format, outputs, inputs;
-    int32_t width;  // columns, with their padding
-    int32_t run;    // columns that share a scale: a power of two
-    int32_t rounds_inputs;
-} Matrix;
-
-typedef struct {
-    const uint8_t *codes, *zeros;
+    const uint8_t *codes, *exponents, *zeros;
     const float *scales, *table;
     long width, run;
     const uint8_t *ahead;  // what to prefetch, at `pace` bytes for each input
@@ -57,17 +42,26 @@ INLINE long bytes_per_input(Format format) {
 static Panel panel_of(const Matrix *matrix, long index) {
     Panel panel = {.table = matrix->table, .width = matrix->width, .run = matrix->run};
     panel.codes = matrix->codes + index * matrix->width * bytes_per_input(matrix->format);
-    if (matrix->scales) {
+    if (matrix->format > BFLOAT16) {
         long first = index * (matrix->width / matrix->run) * PANEL;
-        panel.scales = matrix->scales + first, panel.zeros = matrix->zeros + first;
+        if (matrix->exponents) panel.exponents = matrix->exponents + first;
+        else panel.scales = matrix->scales + first;
+        if (matrix->zeros) panel.zeros = matrix->zeros + first;
     }
     return panel;
 }
 
+INLINE floats scales_at(Format format, const Panel *panel, long at) {
+    if (format == TABLE4 && panel->exponents)
+        return larger((floats)(load_bytes(panel->exponents + at) << 23), splat(0x1p-127f));
+    // FP8 is read as float16, whose exponent starts lower.
+    return load(panel->scales + at) * (format == FP8 ? 256.f : 1.f);
+}
+
 INLINE Scaling scaling_of(Format format, const Panel *panel, long run, int strip) {
     long at = run * PANEL + strip * LANES;
-    float factor = format == FP8 ? 256 : 1;  // FP8 is read as float16, whose exponent starts lower
-    floats low = load(panel->scales + at) * factor, high = load(panel->scales + at + HALF) * factor;
+    floats low = scales_at(format, panel, at), high = scales_at(format, panel, at + HALF);
+    if (format == FP8 || format == TABLE4) return (Scaling){{low, high}};
     return (Scaling){{low, high},
                      {-low * to_floats(load_bytes(panel->zeros + at)),
                       -high * to_floats(load_bytes(panel->zeros + at + HALF))}};
@@ -217,16 +211,6 @@ static void unpack(Format format, const Panel *panel, float *to) {
     else unpack_panel(TABLE4, panel, to);
 }
 
-// One block of rows.
-typedef struct {
-    const Matrix *matrix;
-    const void *x;
-    void *y;
-    float *staged;
-    Format format;  // of x and y
-    long rows, tile_rows;
-} Matmul;
-
 static void round_to_fp8(float *row, long count) {
     floats sizes = splat(1e-12f);
     for (long i = 0; i < count; i += LANES) sizes = larger(sizes, magnitude(load(row + i)));
@@ -247,7 +231,10 @@ static void stage_tile(const void *job, long tile) {
     ROW(values, width);
     for (long row = 0; row < tile_rows; row++) {
         long filled = row < rows ? inputs : 0;
-        if (filled) widen(values, p->x, p->format, (first + row) * inputs, inputs);
+        if (filled) {
+            long source = p->gather ? p->gather[first + row] : first + row;
+            widen(values, p->x, p->format, source * p->x_stride, inputs);
+        }
         if (matrix->rounds_inputs) round_to_fp8(values, filled);
         memset(values + filled, 0, (width - filled) * sizeof(float));
         float *to = p->staged + first * width + row * STRIDE;
@@ -285,20 +272,26 @@ static void multiply_panel(const void *job, long index) {
             float *sum = sums + row * PANEL;
             for (int i = 0; matrix->bias && i < PANEL; i += LANES)
                 store(sum + i, load(sum + i) + load(matrix->bias + column + i));
-            narrow(p->y, p->format, (first + row) * matrix->outputs + column, sum,
+            narrow(p->y, p->format, (first + row) * p->y_stride + column, sum,
                    least(PANEL, matrix->outputs - column));
         }
     }
 }
 
+// The rows are spread evenly over as few tiles as can hold them.
+static long even_tile_rows(long rows) {
+    return tile_rows_for(divide_up(rows, divide_up(rows, MAX_ROWS)));
+}
+
 void multiply(const Matrix *matrix, const char *x, char *y, int rows, Format format) {
     if (!rows) return;
     const long width = matrix->width, size = value_size(format);
-    const long tile_rows = tile_rows_for(divide_up(rows, divide_up(rows, MAX_ROWS)));
+    const long tile_rows = even_tile_rows(rows);
     const long tiles = divide_up(rows, tile_rows);
     const long blocks = divide_up(tiles, most(STAGED_PER_BLOCK / width / tile_rows, 8));
     const long block = divide_up(tiles, blocks) * tile_rows;
-    Matmul p = {matrix, .staged = scratch(FOR_JOB, block * width), format, .tile_rows = tile_rows};
+    Matmul p = {matrix, .x_stride = matrix->inputs, matrix->outputs, format,
+                .staged = scratch(FOR_JOB, block * width), tile_rows};
     for (long first = 0; first < rows; first += block) {
         p.x = x + first * matrix->inputs * size, p.y = y + first * matrix->outputs * size;
         p.rows = least(block, rows - first);
@@ -306,6 +299,53 @@ void multiply(const Matrix *matrix, const char *x, char *y, int rows, Format for
         expect_to_read(matrix->next_codes, matrix->next_bytes);
         run_tasks(multiply_panel, &p, divide_up(matrix->outputs, PANEL),
                   p.rows * width * matrix->outputs);
+    }
+}
+
+static void stage_member(const void *job, long member) {
+    const Matmul *p = (const Matmul *)job + member;
+    for (long tile = 0; tile * p->tile_rows < p->rows; tile++) stage_tile(p, tile);
+}
+
+static void multiply_member_panel(const void *job, long index) {
+    const Matmul *group = job;
+    const long panels = divide_up(group->matrix->outputs, PANEL);
+    multiply_panel(group + index / panels, index % panels);
+}
+
+static long staged_count(const Matmul *p) {
+    return round_up(p->rows, p->tile_rows) * p->matrix->width;
+}
+
+void multiply_grouped(Matmul *group, long count) {
+    if (!count) return;
+    long total = 0;
+    for (Matmul *p = group; p < group + count; p++) {
+        p->tile_rows = even_tile_rows(p->rows);
+        total += staged_count(p);
+    }
+    float *staged = scratch(FOR_JOB, total);
+    for (Matmul *p = group; p < group + count; staged += staged_count(p++)) p->staged = staged;
+    const long outputs = group->matrix->outputs;
+    run_tasks(stage_member, group, count, total);
+    run_tasks(multiply_member_panel, group, count * divide_up(outputs, PANEL), total * outputs);
+}
+
+// Each head has its own matrix. x is [row][head][input] with these strides, and y is dense.
+void multiply_heads(const Matrix *const *matrices, const char *x, char *y, long row_stride,
+                    long head_stride, int rows, int heads, Format format) {
+    const long outputs = matrices[0]->outputs, size = value_size(format);
+    Matmul group[heads];
+    for (long first = 0; first < rows; first += GROUP_ROWS) {
+        for (long head = 0; head < heads; head++)
+            group[head] = (Matmul){matrices[head],
+                                   x + (first * row_stride + head * head_stride) * size,
+                                   y + (first * heads + head) * outputs * size,
+                                   least(GROUP_ROWS, rows - first),
+                                   row_stride,
+                                   heads * outputs,
+                                   format};
+        multiply_grouped(group, heads);
     }
 }
 

@@ -120,7 +120,7 @@ static void *help(void *argument) {
 }
 
 void run_tasks(Task *task, const void *job, long count, long work) {
-    if (threads == 1 || count == 1 || work < WORTH_SHARING || pthread_mutex_trylock(&in_use)) {
+    if (threads == 1 || count <= 1 || work < WORTH_SHARING || pthread_mutex_trylock(&in_use)) {
         for (long index = 0; index < count; index++) task(job, index);
         return;
     }
@@ -157,7 +157,7 @@ float *scratch(Use use, long count) {
     static _Thread_local struct {
         float *memory;
         long count;
-    } held[2];
+    } held[USES];
     if (count > held[use].count) {
         free(held[use].memory);
         held[use].count = round_up(count, 16);
