@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
+from ..chat.model import chat_model
 from ..config import EngineSettings
 from ..errors import EngineError
 from ..generation.launch import Launch
@@ -17,6 +18,7 @@ def run_with_model(
 ) -> None:
     async def run() -> None:
         with Launch(model, settings) as launch:
+            chat_model(launch.tokenizer, settings)
             service = await launch.ready()
             engine = asyncio.create_task(service.engine.run())
             try:

@@ -59,7 +59,7 @@ def run(model: str, out: Path, settings: QuantizeSettings) -> QuantizeResult:
     spec = _decoder_spec(folder, config)
 
     tokenizer = Tokenizer.load(folder, settings.trust_remote_code)
-    template = ChatTemplate.load(folder, tokenizer, None)
+    template = ChatTemplate.of(tokenizer, None)
     length = min(settings.sample_length, spec.max_positions)
     pieces = read_pieces(settings.dataset, tokenizer, template, settings.samples, length)
     texts, held_out = map(torch.tensor, pieces)

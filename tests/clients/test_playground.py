@@ -352,6 +352,13 @@ def test_a_chat_behind_a_reverse_proxy(page, guarded, proxy_ports, url):
     assert finished_text(page) == reply.choices[0].message.content
 
 
+def test_a_proxy_that_hides_the_origin_gets_the_flag_that_allows_it(page, proxy_ports):
+    page.goto("http://proxy.test:{http}/bare/".format(**proxy_ports))
+    enter_key(page)
+    send(page, "Hi")
+    expect(page.get_by_role("alert")).to_contain_text("--cors-origin")
+
+
 def test_a_proxy_that_cannot_reach_the_server(page, proxy_ports):
     page.goto("https://proxy.test:{https}/down/".format(**proxy_ports))
     expect(page.get_by_role("alert")).to_contain_text("may have stopped")

@@ -145,10 +145,11 @@ def test_a_signal_leaves_nothing_half_written(
     assert (done.returncode, os.listdir(tmp_path)) == (status, left), done.stderr
 
 
-def test_json_lines(tiny_folder, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_lines(encoding, tiny_folder, tmp_path):
     chat = {"messages": [{"role": "user", "content": "f"}]}
     records = ["a", {"text": "b"}, {"prompt": "c", "completion": "d"}, {"prompt": "e"}, chat]
-    (path := tmp_path / "data.jsonl").write_text("\n\n".join(map(json.dumps, records)))
+    (path := tmp_path / "data.jsonl").write_text("\n\n".join(map(json.dumps, records)), encoding)
     tokenizer, template = Tokenizer.load(tiny_folder), "[{{ messages[0].content }}]"
     pieces = read_pieces(str(path), tokenizer, ChatTemplate({"default": template}, {}), 1, 7)
     texts = [tokenizer.decode(piece) for [piece] in pieces]
@@ -199,6 +200,12 @@ def test_bad_input(content, options, message, tiny_folder, tmp_path):
 def test_unsuitable_models(save, message, text, tmp_path):
     save(tmp_path)
     with pytest.raises(tailrace.TailraceError, match=message):
+        tailrace.quantize(tmp_path, tmp_path / "out", dataset=text, **SMALL)
+
+
+def test_layers_that_the_config_leaves_out_are_refused(tiny_model, text, tmp_path):
+    tiny.edit_json(tiny.save(tiny_model, tmp_path) / "config.json", num_hidden_layers=1)
+    with pytest.raises(tailrace.TailraceError, match=r"no use for .*layers\.1\."):
         tailrace.quantize(tmp_path, tmp_path / "out", dataset=text, **SMALL)
 
 

@@ -19,6 +19,7 @@ _FREE_SETTINGS = {
     "attention",
     "device",
     "enable_prefix_caching",
+    "enforce_eager",
     "executor",
     "gpu_memory_utilization",
     "kv_cache_tokens",
@@ -26,6 +27,7 @@ _FREE_SETTINGS = {
     "max_num_batched_tokens",
     "max_num_seqs",
     "max_waiting_requests",
+    "model_alias",
     "revision",  # the files that it selects are compared instead
     "served_model_name",
     "speculate",
