@@ -1,6 +1,7 @@
 """The shipped Serve config, on two nodes that each have room for one replica."""
 
 import contextlib
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.deploy.collector import Collector
 from tests.support.server import read_events, wait_until
 
 SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
-KEY, SEATS = "key-of-the-door", 2
+KEY, OTHER_KEY, SEATS = "key-of-the-door", "key-of-the-gate", 2
 BODY = {"prompt": "Hello", "seed": 1, "max_tokens": 12, "ignore_eos": True}
 STREAM = BODY | {"stream": True}
 # The chance that one of two replicas gets none of these is about 1 in a million.
@@ -30,7 +31,7 @@ def expected(namespaces, tiny_server):
 @pytest.fixture(scope="module")
 def cluster(expected):
     with Cluster() as cluster:
-        cluster.environment["TAILRACE_API_KEY"] = KEY
+        cluster.environment["VLLM_API_KEY"] = json.dumps([KEY, OTHER_KEY])
         del cluster.environment["OMP_NUM_THREADS"]
         cluster.add_node(cpus=3)
         cluster.add_node(cpus=3)
@@ -47,7 +48,7 @@ def http(cluster, tiny_folder, collector):
     config = yaml.safe_load((Path(__file__).parents[2] / "deploy/ray-serve.yaml").read_text())
     (application,) = config["applications"]
     application["args"] |= {"model": str(tiny_folder), "device": "cpu", "max_num_seqs": SEATS}
-    application["args"] |= {"max_waiting_requests": 1}
+    application["args"] |= {"max_waiting_requests": 1, "allowed_hosts": ["ours.example"]}
     replica, _ = application["deployments"]
     replica["autoscaling_config"] |= {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 0}
     replica["autoscaling_config"] |= {"target_ongoing_requests": 1, "look_back_period_s": 2}
@@ -117,6 +118,7 @@ def test_load_adds_a_replica_and_leaving_cancels(cluster, http, expected):
     with held_streams(cluster, http, SEATS):
         wait_until(lambda: in_progress(http) == [0, SEATS])
         assert [len(node.workers) for node in cluster.nodes] == [1, 1]
+        assert http.get("/load").json() == {"server_load": SEATS}
         # Whichever replica their prefixes belong to, the full one passes them on.
         assert [streamed_text(http, body) for body in BODIES[:8]] == expected[:8]
 
@@ -143,6 +145,21 @@ def test_a_shared_prefix_finds_its_cache(http):
             body = BODY | {"prompt": f"{opening}Question {question}", "max_tokens": 1}
             usage = http.post("/v1/completions", json=body).json()["usage"]
             assert (usage["prompt_tokens_details"]["cached_tokens"] > 512) == (question > 0)
+
+
+def test_keys_origins_and_hosts(http):
+    def cached(key):
+        headers = {"Authorization": f"Bearer {key}", "X-Session-Id": "one replica"}
+        reply = http.post("/v1/completions", json=BODY | {"prompt": "Mine. " * 9}, headers=headers)
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(KEY), cached(OTHER_KEY), cached(KEY)] == [0, 0, 48]
+    for headers, status in (
+        ({"Origin": "http://a.example"}, 403),
+        ({"Host": "a.example"}, 403),
+        ({"Host": "ours.example", "Origin": "https://ours.example"}, 200),
+    ):
+        assert http.post("/v1/completions", json=BODY, headers=headers).status_code == status
 
 
 def test_the_rest_of_the_api_passes_through(http, collector):
