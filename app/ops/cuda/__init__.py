@@ -4,14 +4,17 @@ The token count picks a tile or a kernel from a small set. It never changes the 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...sharding.layers import Linear
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
+from ..experts import ExpertActivation, ExpertMatrices, Experts, Router
 from ..quantized import Quantized
 from . import elementwise, indexing, sampling
+from .attention.latent import rotate_and_cache_latent
 from .attention.paged import PagedAttention
 from .attention.plan import PAGE
 from .chip import Chip
@@ -19,6 +22,8 @@ from .launch import compile_only
 from .matmul.dispatch import DenseLinear, Dispatcher, PackedLinear
 from .matmul.fp8 import Fp8Linear
 from .matmul.packed import PackedMatmul
+from .matmul.per_head import per_head_matmul
+from .moe.layer import ExpertLayer
 
 
 class CudaOps(Ops):
@@ -31,6 +36,7 @@ class CudaOps(Ops):
         self.chip = chip or Chip.of(device)
         self._dispatcher = Dispatcher(self.chip, device, dtype)
         self._quantized: list[Fp8Linear | PackedMatmul] = []
+        self._experts: list[ExpertLayer] = []
 
     @property
     def _early(self) -> bool:
@@ -53,8 +59,22 @@ class CudaOps(Ops):
         self._quantized.append(packed := PackedMatmul(matrix, bias, self.dtype, self.chip))
         return self._dispatcher.build_packed(packed)
 
+    def per_head_linear(self, weight: Tensor) -> Linear:
+        return partial(per_head_matmul, weight.contiguous())
+
+    def experts(
+        self,
+        router: Router,
+        gate_up: ExpertMatrices,
+        down: ExpertMatrices,
+        activation: ExpertActivation,
+    ) -> Experts:
+        self._experts.append(ExpertLayer(router, gate_up, down, activation, self.dtype, self.chip))
+        return self._experts[-1]
+
     def compile(self, token_counts: Sequence[int], steps: Callable[[], None]) -> None:
-        calls = {p.variant(tokens): (p, tokens) for p in self._quantized for tokens in token_counts}
+        layers: list[Fp8Linear | PackedMatmul | ExpertLayer] = [*self._quantized, *self._experts]
+        calls = {p.variant(tokens): (p, tokens) for p in layers for tokens in token_counts}
         with compile_only():
             steps()
             self._dispatcher.compile(token_counts)
@@ -89,6 +109,8 @@ class CudaOps(Ops):
         return elementwise.rotate_and_cache(
             qkv, cache, positions, slots, rope, qk_norms, self._early
         )
+
+    rotate_and_cache_latent = staticmethod(rotate_and_cache_latent)
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
         return PagedAttention(self, heads, limits, causal, self.chip, self._early)

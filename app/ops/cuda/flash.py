@@ -27,6 +27,10 @@ class FlashAttention(Attention):
     def __call__(
         self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
     ) -> Tensor:
+        if scoring.sinks is not None or self.heads.latent:
+            raise StartupError(
+                "flash-attn has no attention sinks or latent attention; use --attention auto."
+            )
         if (scoring.bias and scoring.bias.kind != "alibi") or self.heads.dim % 8:
             raise StartupError(
                 "flash-attn lacks this model's position bias or head size; use --attention auto."

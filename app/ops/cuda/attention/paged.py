@@ -40,6 +40,22 @@ def _merge(state: "State", following: "State") -> "State":
 
 
 @triton.jit
+def _output(state: "State", sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    peak, mass, total = state
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + heads) * LOG2_E - peak)
+    return total / mass[:, None]
+
+
+@triton.jit
+def _load_dims(
+    rows: tl.tensor, live: "Any", FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    dims = tl.arange(0, BLOCK)[None, :]
+    return tl.load(rows[:, None] + FIRST + dims, live & (dims < COUNT), 0.0)
+
+
+@triton.jit
 def _load_page(
     cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, HAS_TMA: tl.constexpr
 ) -> tl.tensor:
@@ -81,15 +97,23 @@ def _add_page(
     start: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
     BIAS: tl.constexpr,
     HAS_TMA: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
-    q, _, positions, last_keys, seen_by_all = rows
+    (q, q_rotary), _, positions, last_keys, seen_by_all = rows
     cache, table, kv_head = pages
     scale, window, _, _ = scoring
-    page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
-    scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
+    if ROTARY:  # latent attention: the latent is most of the key, and all of the value
+        block = tl.load(table + start // PAGE).to(tl.int64)
+        entries = cache + (block * PAGE + tl.arange(0, PAGE)) * (DIM + ROTARY)
+        values = _load_dims(entries, True, 0, DIM, q.shape[1])
+        scores = tl.dot(q_rotary, _load_dims(entries, True, DIM, ROTARY, q_rotary.shape[1]).T)
+        scores = tl.dot(q, values.T, scores)
+    else:
+        page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
+        scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
     if BIAS is not None:
         scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
@@ -99,7 +123,8 @@ def _add_page(
         scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
     top = tl.maximum(peak, tl.max(scores, 1) * factor)
     weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
-    values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
+    if not ROTARY:
+        values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
     total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
     return top, tl.fma(mass, decay, tl.sum(weights, 1)), total
 
@@ -114,6 +139,7 @@ def _attention_kernel(
     result: tl.tensor,
     part_totals: tl.tensor,
     part_stats: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     bias: tl.tensor,
@@ -122,6 +148,8 @@ def _attention_kernel(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    ROTARY_DIMS: tl.constexpr,
     CAUSAL: tl.constexpr,
     BIAS: tl.constexpr,
     HAS_TMA: tl.constexpr,
@@ -145,19 +173,26 @@ def _attention_kernel(
         cells = (tokens * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
         seen_by_all = tl.load(token_positions + first // GROUP) + 1 if CAUSAL else high
         await_inputs()
-        q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
+        if ROTARY:
+            starts = queries + (tokens * GROUP + heads).to(tl.int64) * (DIM + ROTARY)
+            q = _load_dims(starts, live[:, None], 0, DIM, DIMS)
+            q_rotary = _load_dims(starts, live[:, None], DIM, ROTARY, ROTARY_DIMS)
+        else:
+            q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
+            q_rotary = q
 
         start = low
         if window is not None:
             earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
             start = tl.maximum(low, earliest) // PAGE * PAGE
-        rows, pages = (q, heads, positions, last_keys, seen_by_all), (cache, table, kv_head)
+        rows = (q, q_rotary), heads, positions, last_keys, seen_by_all
+        pages = cache, table, kv_head
         scoring = (scale, window, bias, reach)
         state, part = _empty(TILE, DIMS), _empty(TILE, DIMS)
         for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments
             if not NARROW and at // SEGMENT * SEGMENT == at:
                 state, part = _merge(state, part), _empty(TILE, DIMS)
-            part = _add_page(part, rows, pages, scoring, at, KV_HEADS, DIM, BIAS, HAS_TMA)
+            part = _add_page(part, rows, pages, scoring, at, KV_HEADS, DIM, ROTARY, BIAS, HAS_TMA)
 
         peak, mass, total = part if NARROW else _merge(state, part)
         if split:
@@ -171,7 +206,8 @@ def _attention_kernel(
             tl.store(part_stats + 2 * slots + 1, mass, live)
             tl.store(part_totals + slots[:, None] * DIMS + dims, total, live[:, None])
         else:
-            tl.store(result + cells, total / mass[:, None], live[:, None] & (dims < DIM))
+            output = _output((peak, mass, total), sinks, heads)
+            tl.store(result + cells, output, live[:, None] & (dims < DIM))
         turn = tl.num_programs(0)
         if turn < turns:
             turn += tl.atomic_add(tickets + NARROW, 1, sem="relaxed")
@@ -186,6 +222,7 @@ def _merge_kernel(
     result: tl.tensor,
     part_totals: tl.tensor,
     part_stats: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIMS: tl.constexpr,
@@ -206,9 +243,26 @@ def _merge_kernel(
             slots = part * HEADS + heads
             peak, mass = tl.load(part_stats + 2 * slots), tl.load(part_stats + 2 * slots + 1)
             state = _merge(state, (peak, mass, tl.load(part_totals + slots[:, None] * DIMS + dims)))
-        _, mass, total = state
         cells = (token * HEADS + heads)[:, None] * DIM + dims
-        tl.store(result + cells, total / mass[:, None], dims < DIM)
+        tl.store(result + cells, _output(state, sinks, heads), dims < DIM)
+
+
+def _wide_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
+    """How many programs there are, and their options."""
+    # A program holds its queries, and a key and a value page for each buffer.
+    room = chip.shared_memory // (layout.PAGE * dims * 2)
+    buffers = min((room - 1) // 2, 3)
+    resident = min(room // (2 * buffers + 1), 2 if dims > 64 else 3)
+    # Triton spends every other stage on the block table.
+    options = {"TILE": layout.TILE, "num_stages": 2 * buffers - 1, "num_warps": 4, "NARROW": 0}
+    return chip.sm_count * resident, options | ({"maxnreg": 168} if resident == 3 else {})
+
+
+def _latent_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
+    """The sums of a tile's rows must fit in registers, and a page takes a third of shared memory."""
+    roomy = chip.shared_memory >= 3 * layout.PAGE * dims * 2
+    tile, stages, warps = (32, 3, 8) if roomy else (16, 1, 4)
+    return chip.sm_count, {"TILE": tile, "num_stages": stages, "num_warps": warps, "NARROW": 0}
 
 
 class PagedAttention(Attention):
@@ -217,17 +271,10 @@ class PagedAttention(Attention):
     ) -> None:
         super().__init__(ops, heads, limits, causal)
         self._early = early
-        self._dims = max(16, triton.next_power_of_2(heads.dim))
-        self._has_tma = chip.has_tma and heads.dim % 8 == 0
-        page_bytes = layout.PAGE * self._dims * ops.dtype.itemsize
-        # A program holds its queries, and a key and a value page for each buffer.
-        room = chip.shared_memory // page_bytes
-        buffers = min((room - 1) // 2, 3)
-        resident = min(room // (2 * buffers + 1), 2 if self._dims > 64 else 3)
-        # Triton spends every other stage on the block table.
-        wide = {"TILE": layout.TILE, "num_stages": 2 * buffers - 1, "num_warps": 4}
-        wide |= {"maxnreg": 168} if resident == 3 else {}
-        self._wide = chip.sm_count * resident, wide | {"NARROW": 0}
+        self._dims = max(16, triton.next_power_of_2(heads.value_dim))
+        self._has_tma = chip.has_tma and heads.dim % 8 == 0 and not heads.latent
+        self._wide = (_latent_programs if heads.latent else _wide_programs)(chip, self._dims)
+        self._tile = self._wide[1]["TILE"]
         # With a warp for each job, there are enough of them to hide each other's loads.
         narrow = {"TILE": layout.NARROW_TILE, "num_stages": 1 + (self._dims <= 64), "num_warps": 1}
         self._narrow = chip.sm_count * 8, narrow | {"NARROW": 1}
@@ -239,7 +286,7 @@ class PagedAttention(Attention):
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=ops.device)
 
-        self._plan = zeros(layout.plan_capacity(limits, heads.group), dtype=torch.int32)
+        self._plan = zeros(layout.plan_capacity(limits, heads.group, self._tile), dtype=torch.int32)
         self._tickets = zeros(2, dtype=torch.int32)
         self._parts = [
             zeros(layout.MAX_PARTS, heads.query, width, dtype=torch.float32)
@@ -249,14 +296,15 @@ class PagedAttention(Attention):
     def plan(self, spans: Spans) -> None:
         narrow_from = self._enough_narrow if self._launches_narrow(len(spans.positions)) else None
         jobs = layout.plan_jobs(
-            spans, self.heads.group, self.causal, self.limits.sequences, narrow_from
+            spans, self.heads.group, self._tile, self.causal, self.limits.sequences, narrow_from
         )
         self.ops.upload(jobs, self._plan)
 
     def __call__(
         self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
     ) -> Tensor:
-        return self.attend_into(torch.empty_like(queries), queries, cache, positions, scoring)
+        result = queries.new_empty(len(queries), self.heads.query * self.heads.value_dim)
+        return self.attend_into(result, queries, cache, positions, scoring)
 
     def attend_into(
         self, result: Tensor, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
@@ -266,7 +314,8 @@ class PagedAttention(Attention):
         pages: Any = cache.view(-1, heads.dim)
         if self._has_tma:
             pages = TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
-        shared = self._plan, self._tickets, result, *self._parts
+        shared = self._plan, self._tickets, result, *self._parts, scoring.sinks
+        rotary = heads.dim - heads.value_dim
         narrow = [self._narrow] if self._launches_narrow(len(queries)) else []
         for programs, options in self._wide, *narrow:
             launch(
@@ -277,8 +326,10 @@ class PagedAttention(Attention):
                 bias.values.shape[1] // 2 if bias and bias.kind == "table" else None,
                 KV_HEADS=heads.kv,
                 GROUP=heads.group,
-                DIM=heads.dim,
+                DIM=heads.value_dim,
                 DIMS=self._dims,
+                ROTARY=rotary,
+                ROTARY_DIMS=max(16, triton.next_power_of_2(rotary)),
                 CAUSAL=self.causal,
                 BIAS=bias and bias.kind,
                 HAS_TMA=self._has_tma,
@@ -286,7 +337,7 @@ class PagedAttention(Attention):
                 **options,
             )
         grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
-        sizes = heads.query, heads.dim, self._dims, 4
+        sizes = heads.query, heads.value_dim, self._dims, 4
         launch(_merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
         return result
 

@@ -31,14 +31,14 @@ HEADER = 4
 JOB_FIELDS = 6  # first row, rows, block table, low key, high key, split
 
 
-def plan_capacity(limits: Limits, group: int) -> int:
-    jobs = limits.tokens * group // TILE + limits.sequences + MAX_PARTS * (group // TILE + 1)
+def plan_capacity(limits: Limits, group: int, tile: int) -> int:
+    jobs = limits.tokens * group // tile + limits.sequences + MAX_PARTS * (group // tile + 1)
     tables = limits.sequences * -(-limits.context // PAGE)
     return HEADER + limits.sequences + 1 + tables + jobs * JOB_FIELDS
 
 
 def plan_jobs(
-    spans: Spans, group: int, causal: bool, split_tokens: int, narrow_from: int | None
+    spans: Spans, group: int, tile: int, causal: bool, split_tokens: int, narrow_from: int | None
 ) -> Ints:
     """Only the first `split_tokens` tokens may be split; decoding tokens come first.
 
@@ -48,8 +48,8 @@ def plan_jobs(
     seen = spans.positions + 1 if causal else spans.key_counts.repeat(counts)
     offsets, runs = _runs(spans, counts, seen, split_tokens)
     jobs, tables_at = runs * np.array([group, group, 1, 1, 1, 1], np.int32), HEADER + len(offsets)
-    if jobs[:, 1].max() > TILE:
-        run, first, rows = cut_into_tiles(jobs[:, 0], jobs[:, 1], TILE)
+    if jobs[:, 1].max() > tile:
+        run, first, rows = cut_into_tiles(jobs[:, 0], jobs[:, 1], tile)
         jobs = jobs[run]
         jobs[:, 0], jobs[:, 1] = first, rows
         jobs[:, 4] = np.where(jobs[:, 5], jobs[:, 4], seen[(first + rows - 1) // group])

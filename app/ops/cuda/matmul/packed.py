@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...quantized import Quantized, in_runs
+from ...quantized import Kind, Quantized, Runs, in_runs
 from ..chip import Chip
 from ..launch import await_inputs, launch
 from . import unpack
@@ -29,7 +29,7 @@ _SEGMENT_CHUNKS = 4  # at least
 
 
 @triton.jit
-def _unpack(
+def unpack_chunk(
     first: tl.tensor,
     second: tl.tensor,
     factors: tl.tensor,
@@ -54,7 +54,7 @@ def _unpack(
 
 
 @triton.jit
-def _settled(total: tl.tensor) -> tl.tensor:
+def settled(total: tl.tensor) -> tl.tensor:
     """Wait here for a chunk's dots, all at once.
 
     Otherwise Triton 3.6 leaves them in flight, even where a branch reads them, and ptxas answers
@@ -103,8 +103,10 @@ def _packed_kernel(
         second = tl.load(cells + (chunk * 2 + 1) * padded_outputs * 16) if WORDS == 2 else first
         scaling = tl.load(factors + chunk * padded_outputs * RUNS)
         right = tl.load(values + chunk * 128, live & (chunk * 128 + k < inputs)[:, None], 0.0)
-        weights = _unpack(first, second, scaling, UNPACK, ADJACENT).to(right.dtype, bitcast=True)
-        part = _settled(tl.dot(weights, right, part))
+        weights = unpack_chunk(first, second, scaling, UNPACK, ADJACENT).to(
+            right.dtype, bitcast=True
+        )
+        part = settled(tl.dot(weights, right, part))
         chunk += segments
         if sums is None:
             ends = chunk >= chunks
@@ -166,6 +168,21 @@ _SOME_TOKENS_TILE = Tile(64, 64, CHUNK, 3, 4)
 _MANY_TOKENS_TILE = Tile(128, 128, CHUNK, 3, 8)
 
 
+def adjacent_inputs(chip: Chip) -> int:
+    """How many neighbouring inputs a thread gives the tensor cores: wgmma's, or mma's."""
+    return 2 if chip.hopper else 4
+
+
+def pack_runs(runs: Runs, kind: Kind, dtype: torch.dtype, chip: Chip) -> tuple[Tensor, Tensor]:
+    """The cells as [chunk, word, output, cell], and their factors as [chunk, output, run]."""
+    outputs, chunks = len(runs.codes), runs.codes.shape[1] // CHUNK
+    by_thread = runs.codes.view(outputs, chunks, -1, 4, adjacent_inputs(chip)).transpose(2, 3)
+    cells = unpack.pack_cells(kind, by_thread.reshape(outputs, chunks, 16, 8))
+    factors = torch.stack([runs.scales, unpack.offsets(kind, runs.zeros, dtype)], 2)
+    factors = factors.to(dtype).view(torch.int32).view(outputs, chunks, -1)
+    return cells.permute(1, 3, 0, 2).contiguous(), factors.transpose(0, 1).contiguous()
+
+
 class PackedMatmul:
     def __init__(
         self, matrix: Quantized, bias: Tensor | None, dtype: torch.dtype, chip: Chip
@@ -173,23 +190,15 @@ class PackedMatmul:
         self.outputs, self.inputs = matrix.codes.shape
         self.bias, self._chip = bias, chip
         self.unpack_ptx = unpack.ptx(matrix.kind, dtype)
-        # How many neighbouring inputs a thread gives the tensor cores: wgmma's, or mma's.
-        self._adjacent = 2 if chip.hopper else 4
 
         padded_outputs = (
             triton.cdiv(self.outputs, _MANY_TOKENS_TILE.outputs) * _MANY_TOKENS_TILE.outputs
         )
         runs = in_runs(matrix.padded(padded_outputs), CHUNK)
-        chunks = runs.codes.shape[1] // CHUNK
-        by_thread = runs.codes.view(padded_outputs, chunks, -1, 4, self._adjacent).transpose(2, 3)
-        cells = unpack.pack_cells(matrix.kind, by_thread.reshape(padded_outputs, chunks, 16, 8))
-        self.cells = cells.permute(1, 3, 0, 2).contiguous()  # [chunk, word, output, cell]
-        factors = torch.stack([runs.scales, unpack.offsets(matrix.kind, runs.zeros, dtype)], 2)
-        factors = factors.to(dtype).view(torch.int32).view(padded_outputs, chunks, -1)
-        self.factors = factors.transpose(0, 1).contiguous()  # [chunk, output, run]
+        self.cells, self.factors = pack_runs(runs, matrix.kind, dtype, chip)
         self._order = None if runs.order is None else runs.order.int()
 
-        self.segments = _count_segments(self.outputs, chunks, chip)
+        self.segments = _count_segments(self.outputs, len(self.cells), chip)
         self._arrivals = self.cells.new_zeros(WARPS_PER_SM * chip.sm_count)
         self.bytes = self.cells.nbytes + self.factors.nbytes
 
@@ -223,7 +232,7 @@ class PackedMatmul:
             UNPACK=self.unpack_ptx,
             WORDS=words,
             RUNS=self.factors.shape[2],
-            ADJACENT=self._adjacent,
+            ADJACENT=adjacent_inputs(self._chip),
             ROWS=tile.rows,
             OUTPUTS=tile.outputs,
             num_stages=tile.stages,

@@ -1,0 +1,1 @@
+"""A mixture of experts in five kernels: router, top-k, two grouped matmuls, and the sum."""

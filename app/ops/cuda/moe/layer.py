@@ -1,0 +1,100 @@
+"""The experts of one layer: chooses the tiles, and sums each token's pairs in order of rank."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...experts import ExpertActivation, ExpertMatrices, Router
+from ..chip import Chip
+from ..launch import admit_next, await_inputs, launch
+from ..matmul.dense import Tile
+from .grouped import GroupedMatmul
+from .routing import route, router_rows
+
+
+@dataclass(frozen=True)
+class Tiles:
+    load: float  # they serve up to this many pairs for each expert, on average
+    gate_up: Tile
+    down: Tile
+
+
+DENSE_TILES = (
+    Tiles(0.25, Tile(16, 64, 128, 5, 4), Tile(16, 64, 128, 5, 4)),
+    Tiles(8, Tile(16, 64, 128, 3, 4), Tile(16, 64, 128, 3, 4)),
+    Tiles(20, Tile(32, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4)),
+    Tiles(56, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
+    Tiles(float("inf"), Tile(128, 256, 64, 4, 8), Tile(128, 128, 64, 3, 4)),
+)
+PACKED_TILES = (
+    Tiles(8, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
+    Tiles(20, Tile(32, 64, 128, 3, 4), Tile(32, 64, 128, 3, 4)),
+    Tiles(56, Tile(64, 64, 128, 3, 4), Tile(64, 64, 128, 3, 4)),
+    Tiles(float("inf"), Tile(128, 128, 128, 3, 8), Tile(128, 128, 128, 3, 8)),
+)
+
+
+@triton.jit
+def _sum_kernel(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    y: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    admit_next(True)
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    await_inputs()
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        values = tl.load(outputs + pair * WIDTH + columns, columns < WIDTH).to(tl.float32)
+        total = tl.fma(values, tl.load(weights + pair), total)
+    tl.store(y + token * WIDTH + columns, total, columns < WIDTH)
+
+
+class ExpertLayer:
+    def __init__(
+        self,
+        router: Router,
+        gate_up: ExpertMatrices,
+        down: ExpertMatrices,
+        activation: ExpertActivation,
+        dtype: torch.dtype,
+        chip: Chip,
+    ) -> None:
+        self._router, self._chip, self.inputs = router, chip, router.weight.shape[1]
+        self._gate_up = GroupedMatmul(gate_up, activation, dtype, chip)
+        self._down = GroupedMatmul(down, None, dtype, chip)
+        self.bytes = self._gate_up.bytes + self._down.bytes
+
+    def variant(self, tokens: int) -> Hashable:
+        """Calls that agree in this run the same compiled kernels."""
+        return self._gate_up.shape, self._down.shape, self._tiles(tokens), router_rows(tokens)
+
+    def __call__(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+        x, (up_tile, down_tile) = x.contiguous(), self._tiles(len(x))
+        routes = route(x, self._router, slots)
+        outputs = self._down(self._gate_up(x, routes, up_tile), routes, down_tile)
+        y, top_k, block = x.new_empty(len(x), outputs.shape[1]), routes.weights.shape[1], 1024
+        grid = (len(x) * triton.cdiv(y.shape[1], block),)
+        launch(_sum_kernel, grid, outputs, routes.weights, y, top_k, y.shape[1], block)
+        return y
+
+    def _tiles(self, tokens: int) -> tuple[Tile, Tile]:
+        load = tokens * self._router.routing.top_k / len(self._router.weight)
+        gate_up, down = (
+            next(tiles for tiles in self._choices(matmul) if load <= tiles.load)
+            for matmul in (self._gate_up, self._down)
+        )
+        return gate_up.gate_up, down.down
+
+    def _choices(self, matmul: GroupedMatmul) -> tuple[Tiles, ...]:
+        return PACKED_TILES if matmul.is_packed else DENSE_TILES
