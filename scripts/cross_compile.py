@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from tailrace.ops.base import DRAW, Heads, Limits, Norm, ScoreBias, Scoring
 from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
+from tailrace.ops.experts import ExpertMatrices, Router, Routing
 from tailrace.ops.quantized import Kind, Quantized, even_groups
 
 # By compute capability: the SMs of a typical card, and the shared memory that a block can have.
@@ -64,6 +65,31 @@ def attention(dim: int, ops: CudaOps, biased: bool = False) -> None:
     attend(queries, cache, empty(tokens).int(), scoring)
 
 
+def latent_attention(ops: CudaOps) -> None:
+    heads, ints = Heads(16, 1, 576, latent=512), empty(64).int()
+    x, cache = (empty(64, *shape, dtype=ops.dtype) for shape in ((16, 192), (1, 1, 64, 576)))
+    absorbed = ops.per_head_linear(x.new_empty(16, 512, 128))(x[:, :, :128])
+    norm, kv = Norm(x.new_empty(512), None, 1e-6), x.new_empty(64, 576)
+    queries = ops.rotate_and_cache_latent(
+        absorbed, x[:, :, 128:], kv, cache, ints, ints, empty(4096, 64), norm, True
+    )
+    ops.attention(heads, Limits(64, 64, 4096))(queries, cache, ints, Scoring(0.1))
+
+
+def experts(kind: Kind | None, ops: CudaOps) -> None:
+    def matrices(outputs: int, inputs: int) -> ExpertMatrices:
+        if not kind:
+            return ExpertMatrices(empty(32, outputs, inputs, dtype=ops.dtype))
+        codes, scales = empty(outputs, inputs).byte(), empty(outputs, inputs // 32)
+        groups = even_groups(inputs, 32, torch.device("cpu"))
+        return ExpertMatrices([Quantized(kind, codes, scales, scales.byte(), groups)] * 32)
+
+    router = Router(Routing(top_k=4), empty(32, HIDDEN, dtype=ops.dtype))
+    layer = ops.experts(router, matrices(1536, HIDDEN), matrices(HIDDEN, 768), "silu")
+    for tokens in TOKEN_COUNTS:
+        layer(empty(tokens, HIDDEN, dtype=ops.dtype), None)
+
+
 def small_kernels(ops: CudaOps) -> None:
     x, ints = empty(16, HIDDEN, dtype=ops.dtype), empty(16).int()
     norm, logits = Norm(x[0], None, 1e-5), empty(16, 128256, dtype=ops.dtype)
@@ -85,6 +111,9 @@ JOBS: dict[str, Callable[[CudaOps], None]] = {
     "fp8": partial(quantized, "fp8", HIDDEN, rounds_inputs=True),
     **{f"attention-{dim}": partial(attention, dim) for dim in (64, 128, 256)},
     **{f"biased-attention-{dim}": partial(attention, dim, biased=True) for dim in (64, 128, 256)},
+    "latent-attention": latent_attention,
+    "experts": partial(experts, None),
+    **{f"experts-{kind}": partial(experts, kind) for kind in ("mxfp4", "int8")},
     "small": small_kernels,
 }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from random_experts import EXPERT_SHAPES, write_experts
 
 _LLAMA_3 = {
     "model_type": "llama",
@@ -47,6 +48,10 @@ def made_up_tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
 
 
 def write(shape: str, folder: Path) -> None:
+    if shape in EXPERT_SHAPES:
+        write_experts(EXPERT_SHAPES[shape], folder)
+        made_up_tokenizer(EXPERT_SHAPES[shape]["vocab_size"]).save_pretrained(folder)
+        return
     config = transformers.AutoConfig.for_model(**SHAPES[shape])
     config.bos_token_id, config.eos_token_id = config.vocab_size - 2, config.vocab_size - 1
     pairs = config.is_encoder_decoder
@@ -63,6 +68,6 @@ def write(shape: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=[*SHAPES, *EXPERT_SHAPES])
     parser.add_argument("folder", type=Path)
     write(**vars(parser.parse_args()))

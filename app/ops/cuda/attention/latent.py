@@ -16,8 +16,8 @@ def _rotated(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """Dims d and d + PAIRS of the result are a pair, however the source has them."""
-    live, pair, is_second = dims < 2 * PAIRS, dims % PAIRS, dims >= PAIRS
+    live = dims < 2 * PAIRS
+    pair, is_second = (dims // 2, dims % 2 == 1) if INTERLEAVED else (dims % PAIRS, dims >= PAIRS)
     first = tl.load(source + (2 * pair if INTERLEAVED else pair), live).to(tl.float32)
     second = tl.load(source + (2 * pair + 1 if INTERLEAVED else pair + PAIRS), live).to(tl.float32)
     cos, sin = tl.load(angles + pair, live), tl.load(angles + PAIRS + pair, live)

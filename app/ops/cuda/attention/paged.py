@@ -69,7 +69,7 @@ def _load_page(
 
 @triton.jit
 def _score_bias(rows: "Any", keys: tl.tensor, scoring: "Any", BIAS: tl.constexpr) -> tl.tensor:
-    _, heads, positions, _, _ = rows
+    _, _, heads, positions, _, _ = rows
     scale, _, bias, reach = scoring
     distance = keys[None, :] - positions[:, None]
     if BIAS == "alibi":
@@ -102,7 +102,7 @@ def _add_page(
     HAS_TMA: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
-    (q, q_rotary), _, positions, last_keys, seen_by_all = rows
+    q, q_rotary, _, positions, last_keys, seen_by_all = rows
     cache, table, kv_head = pages
     scale, window, _, _ = scoring
     if ROTARY:  # latent attention: the latent is most of the key, and all of the value
@@ -185,7 +185,7 @@ def _attention_kernel(
         if window is not None:
             earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
             start = tl.maximum(low, earliest) // PAGE * PAGE
-        rows = (q, q_rotary), heads, positions, last_keys, seen_by_all
+        rows = q, q_rotary, heads, positions, last_keys, seen_by_all
         pages = cache, table, kv_head
         scoring = (scale, window, bias, reach)
         state, part = _empty(TILE, DIMS), _empty(TILE, DIMS)
@@ -259,7 +259,7 @@ def _wide_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
 
 
 def _latent_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
-    """The sums of a tile's rows must fit in registers, and a page takes a third of shared memory."""
+    """A tile's sums must fit in registers, and a page takes a third of shared memory."""
     roomy = chip.shared_memory >= 3 * layout.PAGE * dims * 2
     tile, stages, warps = (32, 3, 8) if roomy else (16, 1, 4)
     return chip.sm_count, {"TILE": tile, "num_stages": stages, "num_warps": warps, "NARROW": 0}
@@ -318,6 +318,8 @@ class PagedAttention(Attention):
         rotary = heads.dim - heads.value_dim
         narrow = [self._narrow] if self._launches_narrow(len(queries)) else []
         for programs, options in self._wide, *narrow:
+            if bias and bias.kind == "table" and self._dims > 128:  # its loads need buffers too
+                options = options | {"num_stages": min(options["num_stages"], 3)}
             launch(
                 _attention_kernel,
                 (programs,),

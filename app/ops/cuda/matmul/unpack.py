@@ -24,6 +24,8 @@ def offsets(kind: Kind, zeros: Tensor, dtype: torch.dtype) -> Tensor:
 
 def pack_cells(kind: Kind, codes: Tensor) -> Tensor:
     """[..., 8] codes to [..., 1 or 2] words, each code where the PTX looks for it."""
+    if kind == "mxfp4":
+        return _pack_mxfp4(codes)
     if kind in TABLES:
         packed = codes[..., 0::2] | codes[..., 1::2] << 4
     elif kind == "int4":
@@ -44,11 +46,10 @@ def ptx(kind: Kind, dtype: torch.dtype) -> str:
         f"mov.b32 minus, {_twice(-1.0, dtype)}",
         f"mov.b32 zero, {_twice(-0.0, dtype)}",
     ]
-    if kind in TABLES:
-        lines += _look_up(TABLES[kind], dtype)
-    else:
-        decode = {"int4": _int4, "int8": _int8, "fp8": _fp8}[kind]
+    if decode := {"int4": _int4, "int8": _int8, "fp8": _fp8, "mxfp4": _mxfp4}.get(kind):
         lines += [line for pair in range(4) for line in decode(pair, dtype, fma)]
+    else:
+        lines += _look_up(TABLES[kind], dtype)
     for pair in range(4):
         lines.append(f"{fma} a, pair{pair}, scale, zero")
         lines.append(f"mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, a")
@@ -86,6 +87,30 @@ def _fp8(pair: int, dtype: torch.dtype, fma: str) -> list[str]:
         f"mov.b32 b, {_twice(factor, dtype)}",
         f"{fma} pair{pair}, a, b, zero",
     ]
+
+
+def _pack_mxfp4(codes: Tensor) -> Tensor:
+    """Three of a half word's four codes are one shift away from their places in a bfloat16."""
+    sign, size = codes.short() >> 3, codes.short() & 7
+    last = sign[..., 6:] << 14 | (size[..., 6:] & 4) << 11 | (size[..., 6:] & 3) << 10
+    for pair in range(3):
+        own = slice(2 * pair, 2 * pair + 2)
+        last |= sign[..., own] << 15 - 3 * pair | size[..., own] << 6 - 3 * pair
+    return last.contiguous().view(torch.int32)
+
+
+def _mxfp4(pair: int, dtype: torch.dtype, fma: str) -> list[str]:
+    """Move the bits into place, then make up for the other exponent bias."""
+    lines = [f"shl.b32 a, $8, {3 * pair}", "and.b32 a, a, 0x81c081c0"]
+    if pair == 3:
+        lines = ["shl.b32 a, $8, 1", "and.b32 a, a, 0x80008000"]
+        for shift, mask in (5, "0x01000100"), (4, "0x00c000c0"):
+            lines += [f"shr.u32 b, $8, {shift}", f"lop3.b32 a, b, {mask}, a, {_AND_OR}"]
+    if dtype == torch.float16:
+        lines += ["and.b32 b, a, 0x01c001c0", "shl.b32 b, b, 3"]
+        lines.append(f"lop3.b32 a, a, 0x80008000, b, {_AND_OR}")
+    factor = _twice(2.0**14 if dtype == torch.float16 else 2.0**126, dtype)
+    return [*lines, f"mov.b32 b, {factor}", f"{fma} pair{pair}, a, b, zero"]
 
 
 def _look_up(table: list[float], dtype: torch.dtype) -> list[str]:

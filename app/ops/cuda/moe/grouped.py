@@ -144,7 +144,7 @@ def _grouped_kernel(
 
 
 class GroupedMatmul:
-    """With an activation it is the first: from each token's input, to each pair's inner features."""
+    """With an activation it is the first, from each token's input to its pairs' features."""
 
     def __init__(
         self,
@@ -158,7 +158,8 @@ class GroupedMatmul:
         self._experts, self._width = len(weights), len(first) // (2 if activation else 1)
         self._factors: Tensor | None = None
         self._order: Tensor | None = None
-        self._unpack, self._words, self._runs, self.bytes = None, 0, 0, 0
+        self._unpack: str | None = None
+        self._words, self._runs, self.bytes = 0, 0, 0
         rows = _row_order(len(first), activation is not None).to(first.device)
         if isinstance(weights, Tensor):
             self._weight = weights.index_select(1, rows) if activation else weights.contiguous()

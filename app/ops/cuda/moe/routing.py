@@ -99,7 +99,7 @@ def _top_k_kernel(
     logits = (
         tl.zeros((BLOCK,), tl.float32) if bias is None else tl.load(bias + experts, inside, 0.0)
     )
-    routed = inside if slots is None else inside & (tl.load(slots + token) >= 0)
+    routed = inside if slots is None else tl.load(slots + token + 0 * experts, inside, -1) >= 0
     await_inputs()
     for segment in tl.static_range(SEGMENTS):
         start = (token.to(tl.int64) * SEGMENTS + segment) * EXPERTS
