@@ -27,6 +27,7 @@ from .model_config import ModelConfig
 
 # Old checkpoints store each layer's causal mask.
 STORED_MASK = re.compile(r"(^|\.)((attn|attention)\.bias|masked_bias|causal_mask)$")
+_PACKED = re.compile(r"\.(qweight|weight_packed)$")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Pages that were read stay resident while their file is open, and opening one parses its whole
 # header. So files stay open until this share of the checkpoint has been read.
@@ -154,7 +155,7 @@ class Checkpoint:
 
 
 def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
-    names = {name.replace(".qweight", ".weight") for name in checkpoint.names}  # as families know
+    names = {_PACKED.sub(".weight", name) for name in checkpoint.names}  # as families know them
     config = ModelConfig(read_json(folder / "config.json"), names)
     config.forbid("pruned_heads")
     usual = find_weights(folder).name

@@ -52,6 +52,9 @@ class ModelConfig:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def has_module(self, name: str) -> bool:
+        return any(f".{name}." in tensor for tensor in self.tensor_names)
+
     def forbid(self, *keys: str) -> None:
         """Refuse options that would change the model's output if they were ignored."""
         for key in keys:

@@ -1,6 +1,7 @@
 """RoPE's settings, where makers and users write more than transformers reads."""
 
 import math
+from functools import partial
 from typing import Any
 
 from ..errors import StartupError
@@ -25,12 +26,13 @@ def rope_type(rope: ModelConfig) -> str:
     return kind
 
 
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
 def yarn_attention_factor(rope: ModelConfig, factor: float) -> float:
     """transformers takes `attention_factor`. vLLM multiplies the default by `attn_factor`."""
-
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+    gain = partial(yarn_gain, factor)
     strengths = rope.number("mscale", default=0.0), rope.number("mscale_all_dim", default=0.0)
     default = gain(strengths[0]) / gain(strengths[1]) if all(strengths) else gain(1)
     scaled = default if rope.flag("apply_yarn_scaling", default=True) else 1.0

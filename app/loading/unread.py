@@ -16,6 +16,8 @@ _HARMLESS = (
     # FP8's fixed scales for inputs and the cache. Inputs are scaled token by token instead.
     r"(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$|input_scale_ub$",
     r"(input|output|[qkv]_bmm)_quantizer\._?(amax|scale)$",
+    # compressed-tensors repeats each packed matrix's shape.
+    r"weight_shape$",
     # Heads for other tasks
     r"(v_head|value_head|reward_head|score|classifier|multiple_choice_head|qa_outputs)\.",
     r"(pooler|seq_relationship)\.",

@@ -1,6 +1,7 @@
 """Copies this rank's share of a checkpoint to the device, and builds layers from it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
 
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ..ops.base import Norm, Ops
+from ..ops.experts import ExpertActivation, Experts, Router
 from ..ops.quantized import Quantized, stack
 from ..protocol import Progress
 from ..sharding.group import Group
 from ..sharding.layers import Linear, Outputs, ParallelVocabulary, Projection
 from ..sharding.partition import vocabulary_share
 from .checkpoint import Checkpoint
+from .experts import ExpertLayout, ExpertLoader, kept_dtype
 from .quant.integers import awq_activation_scales
 from .quant.rounding import round_to_nearest
 from .quant.scheme import Scheme
@@ -45,8 +48,8 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._checkpoint.resolve(name, self._prefix) in self._checkpoint.names
 
-    def whole(self, name: str, *shape: int) -> Tensor:
-        return self._join([self._stored(name, *shape)])
+    def whole(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._join([self._stored(name, *shape)], dtype=dtype)
 
     def norm(self, name: str, width: int, eps: float, centered: bool = False) -> Norm:
         bias = self.whole(f"{name}.bias", width) if centered else None
@@ -59,6 +62,32 @@ class Weights:
             return self._stored(name, projection.inputs, projection.outputs).T
         return self._stored(name, projection.outputs, projection.inputs)
 
+    def unquantized(self, projection: Projection) -> Tensor:
+        """`matrix`, for a small one that must not be packed, however the checkpoint has it."""
+        packed = self._read_quantized(projection)
+        return packed.dequantize().cpu() if packed else self.matrix(projection)
+
+    def load_matrix(self, matrix: Tensor) -> Tensor:
+        return self._join_matrices([matrix])
+
+    def experts(
+        self,
+        router: Router,
+        layout: ExpertLayout,
+        path: str,
+        features: range,
+        activation: ExpertActivation,
+    ) -> Experts:
+        """They give this rank's term of the output, which has the bias on rank 0 only."""
+        loader = ExpertLoader(self._checkpoint, self.ops, self._prefix, self._scheme)
+        gate_up, down = loader.load(layout, path, router.weight.shape[1], features)
+        down = replace(down, bias=None) if self.group.rank else down
+        tensors = gate_up.weights, gate_up.bias, down.weights, down.bias
+        self.bytes += sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Tensor))
+        experts = self.ops.experts(router, gate_up, down, activation)
+        self.bytes += experts.bytes
+        return experts
+
     def linear(self, outputs: Sequence[Outputs], inputs: range, with_bias: bool) -> Linear:
         matrices, biases = list[Tensor | Quantized](), []
         for projection, parts in groupby(outputs, key=lambda part: part[0]):
@@ -67,6 +96,8 @@ class Weights:
             if projection.bias:
                 bias = self._stored(f"{projection.name}.bias", projection.outputs)
                 biases += [bias[cut] for cut in cuts]
+            elif with_bias:
+                biases += [torch.zeros(cut.stop - cut.start) for cut in cuts]
         # Modules are usually quantized alike, and then make one matmul.
         breaks = [at for at in range(1, len(matrices)) if not _alike(*matrices[at - 1 : at + 1])]
         linears = [
@@ -134,10 +165,7 @@ class Weights:
         return self._checkpoint.tensor(self._checkpoint.resolve(name, self._prefix), *shape)
 
     def _join_matrices(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
-        stored = parts[0].dtype
-        is_narrow = stored.itemsize < self.ops.dtype.itemsize
-        kept = self.ops.widens_weights and is_narrow and all(p.dtype == stored for p in parts)
-        return self._join(parts, rows, stored if kept else None)
+        return self._join(parts, rows, kept_dtype(self.ops, {part.dtype for part in parts}))
 
     def _join(
         self, parts: list[Tensor], rows: int | None = None, dtype: torch.dtype | None = None

@@ -1,5 +1,7 @@
 """The one decoder-only transformer. A ModelSpec makes it any of the families."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,8 +11,10 @@ from ..ops.base import Norm
 from .base import Model
 from .batch import Batch, LayerCache
 from .layers.attention import SelfAttention
+from .layers.latent_attention import LatentAttention
 from .layers.mlp import Mlp
-from .spec import LayerSpec, ModelSpec
+from .layers.moe import Moe
+from .spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
 
 
 class Layer:
@@ -21,30 +25,46 @@ class Layer:
     ) -> None:
         self._ops, self._group, self._parallel = weights.ops, weights.group, spec.parallel
         self.mixer_norm = _norm(model, weights, path + spec.mixer_norm)
-        self.mixer = SelfAttention(spec.mixer, model, weights, path, rope)
+        self.mixer: SelfAttention | LatentAttention
+        if isinstance(spec.mixer, AttentionSpec):
+            self.mixer = SelfAttention(spec.mixer, model, weights, path, rope)
+        else:
+            assert rope is not None
+            self.mixer = LatentAttention(spec.mixer, model, weights, path, rope)
         name = spec.feed_forward_norm
         self._feed_forward_norm = _norm(model, weights, path + name) if name else None
-        self._feed_forward = Mlp(spec.feed_forward, weights, path, model.hidden_size)
+        self._feed_forward: Mlp | Moe
+        if isinstance(spec.feed_forward, MlpSpec):
+            self._feed_forward = Mlp(spec.feed_forward, weights, path, model.hidden_size)
+        else:
+            self._feed_forward = Moe(spec.feed_forward, weights, path, model.hidden_size)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, positions: Tensor, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
         x, residual = self._ops.norm(x, residual, self.mixer_norm)
-        return self.finish(self.mixer(x, positions, cache), residual, x)
+        return self.finish(self.mixer(x, positions, cache), residual, x, cache.slots)
 
     def finish(
-        self, mixed: Tensor, residual: Tensor, normed: Tensor | None = None
+        self,
+        mixed: Tensor,
+        residual: Tensor,
+        normed: Tensor | None = None,
+        slots: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The part in which tokens no longer see each other. `normed` is what the mixer read."""
+        """The part in which tokens no longer see each other.
+
+        `normed` is what the mixer read, and `slots` tells experts which tokens are padding.
+        """
         ops, all_reduce, norm = self._ops, self._group.sum, self._feed_forward_norm
         x = self.mixer.out(mixed)
         if self._parallel:
             if norm or normed is None:
                 normed, _ = ops.norm(residual, None, norm or self.mixer_norm)
-            return all_reduce(x + self._feed_forward(normed)), residual
+            return all_reduce(x + self._feed_forward(normed, slots)), residual
         assert norm
         x, residual = ops.norm(all_reduce(x), residual, norm)
-        return all_reduce(self._feed_forward(x)), residual
+        return all_reduce(self._feed_forward(x, slots)), residual
 
 
 class Decoder(Model):
@@ -53,6 +73,7 @@ class Decoder(Model):
         self._vocabulary = weights.vocabulary(
             names.embedding, names.head, spec.vocab_size, spec.hidden_size, spec.tied_head
         )
+        self._embedding_scale = spec.embedding_scale
         self._position_embedding = self._embedding_norm = None
         if name := names.position_embedding:
             shape = spec.max_positions, spec.hidden_size
@@ -66,6 +87,9 @@ class Decoder(Model):
             layer, path = spec.layers[index], names.layer.format(index)
             self.layers.append(Layer(layer, spec, weights, path, tables.get(id(layer.mixer.rope))))
         self._final_norm = _norm(spec, weights, names.final_norm)
+        if spec.logit_scale != 1:  # the norm applies it for free
+            weight = self._final_norm.weight * spec.logit_scale
+            self._final_norm = replace(self._final_norm, weight=weight)
         self.cached_layers = [layer.mixer.cached for layer in self.layers]
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -76,6 +100,8 @@ class Decoder(Model):
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         x = self._vocabulary.embed(token_ids)
+        if self._embedding_scale != 1:
+            x = x * self._embedding_scale
         if self._position_embedding is not None:
             x = x + F.embedding(positions, self._position_embedding)
         return self.ops.norm(x, None, self._embedding_norm)[0] if self._embedding_norm else x

@@ -23,12 +23,17 @@ class Rope:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
 
 
-def read_rope(config: ModelConfig, head_dim: int, partial: bool = False) -> Rope:
-    """`partial` is for a family that can rotate just part of each head."""
+def rope_section(config: ModelConfig) -> ModelConfig:
     nested = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
     if not isinstance(nested, dict) or any(isinstance(part, dict) for part in nested.values()):
         config.refuse("rope_scaling" if config.has("rope_scaling") else "rope_parameters", nested)
-    rope = ModelConfig(config.values | unscaled_parameters(config) | nested)
+    return ModelConfig(nested)
+
+
+def read_rope(config: ModelConfig, head_dim: int, partial: bool = False) -> Rope:
+    """`partial` is for a family that can rotate just part of each head."""
+    nested = rope_section(config)
+    rope = ModelConfig(config.values | unscaled_parameters(config) | nested.values)
     if config.has(key := "original_max_position_embeddings"):  # the one outer key that wins
         rope.values[key] = config.values[key]
     share = rope.number("partial_rotary_factor", default=1.0)
@@ -37,7 +42,7 @@ def read_rope(config: ModelConfig, head_dim: int, partial: bool = False) -> Rope
         config.refuse("partial_rotary_factor", share)
     theta = rope.number("rope_theta", default=10000.0)
     frequencies = 1.0 / theta ** (torch.arange(0, dims, 2).float() / dims)
-    match kind := rope_type(ModelConfig(nested)):
+    match kind := rope_type(nested):
         case "default":
             return Rope(frequencies)
         case "linear":

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..errors import StartupError
+from ..loading.experts import ExpertLayout
 from ..loading.model_config import ModelConfig
 from ..ops.base import Activation
+from ..ops.experts import ExpertActivation, Routing
 from .positions import Rope
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -50,6 +52,7 @@ class AttentionSpec:
     window: int = 0  # keys in view; 0 for all
     rope: Rope | None = None
     alibi: Literal["alibi", "falcon"] | None = None
+    sinks: str | None = None  # the tensor with a score for each head that takes weight away
 
     qkv_bias: bool = False
     out_bias: bool = False
@@ -66,6 +69,21 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec:
+    module: str = "self_attn"
+    heads: int
+    query_rank: int  # 0 if queries come from one matmul
+    latent: int  # the width that keys and values are compressed to
+    plain_dim: int  # a head's query and key are [plain | rotary]
+    rotary_dim: int
+    value_dim: int
+    scale: float
+    rope: Rope
+    interleaved: bool  # RoPE turns neighbouring dims together
+    bias: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class MlpSpec:
     up: tuple[str, ...]  # the gate and the up projection, or the latter alone
     down: str
@@ -76,11 +94,22 @@ class MlpSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MoeSpec:
+    routing: Routing
+    experts: ExpertLayout
+    activation: ExpertActivation
+    router: str = "mlp.gate"
+    router_bias: str | None = None  # this and the next name tensors
+    choice_bias: str | None = None
+    shared: MlpSpec | None = None  # an expert that every token goes through
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     """Its strings, and those of its parts, are module names within the layer."""
 
-    mixer: AttentionSpec  # the part in which tokens see each other
-    feed_forward: MlpSpec
+    mixer: AttentionSpec | LatentAttentionSpec  # the part in which tokens see each other
+    feed_forward: MlpSpec | MoeSpec
     mixer_norm: str = "input_layernorm"
     feed_forward_norm: str | None = "post_attention_layernorm"  # None: it reads the mixer's
     parallel: bool = False  # both parts read the same input
@@ -109,6 +138,8 @@ class ModelSpec:
     norm: Literal["rms", "layer"]
     norm_eps: float
     tied_head: bool
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
 
     @property
     def prefix(self) -> str:
@@ -117,12 +148,22 @@ class ModelSpec:
     @property
     def extrapolates(self) -> bool:
         """Whether the model can be asked to go beyond `max_positions`."""
-        return all(layer.mixer.alibi for layer in self.layers)
+        mixers = (layer.mixer for layer in self.layers)
+        return all(isinstance(mixer, AttentionSpec) and mixer.alibi for mixer in mixers)
 
     def with_windows(self, windows: Sequence[int]) -> "ModelSpec":
         layers = [
             replace(layer, mixer=replace(layer.mixer, window=window))
+            if isinstance(layer.mixer, AttentionSpec)
+            else layer
             for layer, window in zip(self.layers, windows, strict=True)
+        ]
+        return replace(self, layers=layers)
+
+    def with_dense_layers(self, indices: Sequence[int], mlp: MlpSpec) -> "ModelSpec":
+        layers = [
+            replace(layer, feed_forward=mlp) if index in indices else layer
+            for index, layer in enumerate(self.layers)
         ]
         return replace(self, layers=layers)
 

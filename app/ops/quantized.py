@@ -1,6 +1,6 @@
 """The one form that every quantized format is read into, and that back ends pack from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -30,7 +30,8 @@ TABLES: dict[Kind, list[float]] = {
 class Quantized:
     """weight[o, i] = (value of codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]].
 
-    A code takes a whole byte here, so this form lasts only while one layer loads.
+    A code takes a whole byte here, so this form lasts only while one layer loads. While
+    experts load, the tensors have one more dimension in front; back ends never see that.
     """
 
     kind: Kind
@@ -41,22 +42,20 @@ class Quantized:
     rounds_inputs: bool = False  # to FP8, token by token; there is then one group
 
     def select(self, outputs: slice, inputs: slice = slice(None)) -> "Quantized":
-        return replace(
-            self,
-            codes=self.codes[outputs, inputs],
-            scales=self.scales[outputs],
-            zeros=self.zeros[outputs],
-            groups=self.groups[inputs],
-        )
+        rows = self.map(lambda tensor: tensor[..., outputs, :])
+        return replace(rows, codes=rows.codes[..., inputs], groups=self.groups[..., inputs])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        """Change the three tensors that have a row for each output."""
+        codes, scales, zeros = map(change, (self.codes, self.scales, self.zeros))
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
 
     def padded(self, outputs: int) -> "Quantized":
         """With rows of zeros below."""
-        below = 0, 0, 0, outputs - len(self.codes)
-        codes, scales, zeros = (F.pad(t, below) for t in (self.codes, self.scales, self.zeros))
-        return replace(self, codes=codes, scales=scales, zeros=zeros)
+        return self.map(lambda tensor: F.pad(tensor, (0, 0, 0, outputs - len(tensor))))
 
     def stacks_with(self, other: "Quantized") -> bool:
-        first, second = ((m.kind, m.rounds_inputs, m.scales.shape[1]) for m in (self, other))
+        first, second = ((m.kind, m.rounds_inputs, m.scales.shape[-1]) for m in (self, other))
         return first == second and torch.equal(self.groups, other.groups)
 
     def dequantize(self) -> Tensor:
@@ -79,9 +78,9 @@ def even_groups(inputs: int, size: int, device: torch.device) -> Tensor:
 def stack(parts: Sequence[Quantized]) -> Quantized:
     return replace(
         parts[0],
-        codes=torch.cat([part.codes for part in parts]),
-        scales=torch.cat([part.scales for part in parts]),
-        zeros=torch.cat([part.zeros for part in parts]),
+        codes=torch.cat([part.codes for part in parts], -2),
+        scales=torch.cat([part.scales for part in parts], -2),
+        zeros=torch.cat([part.zeros for part in parts], -2),
     )
 
 

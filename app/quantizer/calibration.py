@@ -18,7 +18,7 @@ from ..loading.quant.integers import gptq_tensors
 from ..loading.weights import Weights
 from ..models.batch import LayerCache, pack
 from ..models.decoder import Decoder, Layer
-from ..models.spec import ModelSpec
+from ..models.spec import AttentionSpec, MlpSpec, ModelSpec
 from ..ops.base import Limits, Ops
 from ..protocol import Progress
 from ..sharding.group import Group
@@ -104,6 +104,14 @@ class Calibration:
     """Every text that it is given has `length` tokens."""
 
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, length: int) -> None:
+        for layer in spec.layers:
+            if not isinstance(layer.feed_forward, MlpSpec) or not isinstance(
+                layer.mixer, AttentionSpec
+            ):
+                raise StartupError(
+                    "tailrace quantize does not take models with experts or latent attention; "
+                    "serve this one with --quantize int8, nf4, fp4 or fp8."
+                )
         weights = _LazyWeights(checkpoint, ops, spec.prefix)
         self._ops, self._linears = ops, weights.linears
         self._decoder = decoder = Decoder(spec, weights, length)

@@ -28,13 +28,13 @@ Outputs = tuple[Projection, range]
 
 class Weights(Protocol):
     def linear(self, outputs: Sequence[Outputs], inputs: range, with_bias: bool) -> Linear:
-        """One product that yields these output features, in order, from these input features."""
+        """One matmul that yields these output features, in order, from these input features."""
 
 
 def column_parallel(weights: Weights, outputs: Sequence[Outputs]) -> Linear:
     """Takes the whole input, and gives this rank's output features."""
     projection, _ = outputs[0]
-    return weights.linear(outputs, range(projection.inputs), projection.bias)
+    return weights.linear(outputs, range(projection.inputs), any(p.bias for p, _ in outputs))
 
 
 def row_parallel(weights: Weights, group: Group, projection: Projection, inputs: range) -> Linear:

@@ -60,7 +60,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
 
     max_len = _fit_context(settings, runner, num_blocks)
     runner.allocate_cache(num_blocks)
-    if ops.uses_graphs and group.capturable:
+    if ops.uses_graphs and group.capturable and not settings.enforce_eager:
         runner.capture_graphs(report)
     return runner, Ready(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",

@@ -17,7 +17,7 @@ from tests.support.offline import Offline, logprob_errors
 from tests.support.variants import PROMPTS, VARIANTS, edit_tensors
 
 ATTENTION = "model.layers.0.self_attn"
-both_paths = pytest.mark.parametrize("model_type", ["llama", "granite"])
+both_paths = pytest.mark.parametrize("model_type", ["llama", "ernie4_5"])
 
 
 def save(model_type, folder, **config):
@@ -71,11 +71,11 @@ def test_a_single_file_beside_shards_must_agree_with_them(tmp_path):
     ("changes", "name"),
     [
         ({"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight"),
-        ({"attention_bias": False}, f"{ATTENTION}.k_proj.bias"),
+        ({"attention_bias": False, "use_bias": False}, "model.layers.0."),
     ],
 )
 def test_a_config_that_leaves_weights_out(model_type, tmp_path, changes, name):
-    save(model_type, tmp_path, attention_bias=True)
+    save(model_type, tmp_path, attention_bias=True, use_bias=True)
     tiny.edit_json(tmp_path / "config.json", **changes)
     assert_refused(tmp_path, f"no use for the tensor {name}")
 

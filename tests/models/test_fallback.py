@@ -17,7 +17,7 @@ MODELS = {  # config, and whether it batches
     "opt": (OPT | {"word_embed_proj_dim": 32}, True),
     "phi3": (SIZES | {"sliding_window": 21}, True),
     "cohere": (SIZES, True),  # scales its logits
-    "mixtral": (SIZES | {"num_local_experts": 3}, True),
+    "olmoe": (SIZES | {"num_experts": 3, "num_experts_per_tok": 2}, True),
     "gemma2": (SIZES | {"sliding_window": 21}, False),  # caps its attention scores
     "gemma4_text": (GEMMA4, False),  # its layers differ in their heads
     "gptj": ({"n_embd": 48, "n_head": 6, "n_layer": 2, "rotary_dim": 4}, False),

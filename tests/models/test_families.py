@@ -1,5 +1,7 @@
 """Every family and variant against transformers in float32, on one, two and three ranks."""
 
+import functools
+
 import pytest
 
 from tests.support.offline import Offline, RankPool, logprob_errors
@@ -13,10 +15,14 @@ def pool():
     pool.close()
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
-def variant(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    return VARIANTS[request.param].save(folder), folder
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.lru_cache(1)
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        return VARIANTS[name].save(folder), folder
+
+    return save
 
 
 def together_and_apart(engine):
@@ -27,9 +33,11 @@ def together_and_apart(engine):
     return together, engine.run(PROMPTS[::-1], 12, score=scores)[::-1]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_logprobs_match_transformers_and_repeat(pool, variant, ranks):
-    model, folder = variant
+@pytest.mark.parametrize(
+    ("name", "ranks"), [(name, ranks) for name in VARIANTS for ranks in VARIANTS[name].ranks]
+)
+def test_logprobs_match_transformers_and_repeat(pool, saved, name, ranks):
+    model, folder = saved(name)
     (outputs, again), *others = pool.run(ranks, together_and_apart, folder)
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         assert logprob_errors(model, prompt, output).max() < 1e-3

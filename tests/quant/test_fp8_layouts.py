@@ -13,6 +13,7 @@ from tests.support.offline import Offline, logprob_errors
 from tests.support.variants import PROMPTS, edit_tensors
 
 SIZES = tiny.LLAMA | {"hidden_size": 144, "intermediate_size": 160, "num_hidden_layers": 1}
+SIZES |= {"num_experts": 3, "num_experts_per_tok": 2}
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
 WEIGHT_ONLY = {"weights": {"type": "float", "num_bits": 8, "strategy": "tensor"}}
 COMPRESSED = {"format": "float-quantized", "config_groups": {"all": WEIGHT_ONLY}}
@@ -48,7 +49,7 @@ def declare(folder, settings, key="quantization_config"):
     tiny.edit_json(folder / "config.json", **{key: settings})
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "olmoe"])
 @pytest.mark.parametrize(
     "encode",
     [
@@ -73,7 +74,7 @@ def test_compression_config(settings, tmp_path):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_modelopt_experts_keep_their_scales(fused, tmp_path):
-    model = save_fp8("mixtral", tmp_path, save_original_format=not fused)
+    model = save_fp8("olmoe", tmp_path, save_original_format=not fused)
     assert_refused(tmp_path, "is stored as float8")
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(MODELOPT))
     assert_serves(model, tmp_path)
@@ -100,7 +101,7 @@ def test_modelopt_blocks(tmp_path):
     assert_serves(model, tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "granite"])
+@pytest.mark.parametrize("model_type", ["llama", "ernie4_5"])
 def test_fbgemm_caps_the_scale_of_inputs(model_type, tmp_path):
     """An input that rounds the other way moves the rest of its text, so only most can match."""
 

@@ -41,7 +41,8 @@ def folder(tmp_path):
         (GPTQ | {"quant_method": "awq"}, "q_proj.qweight has shape"),
         (GPTQ | {"quant_method": "awq", "version": "gemv"}, "'gemv'.*GEMM"),
         ({"load_in_4bit": True, "bnb_4bit_quant_type": "af4"}, "'af4'"),
-        (compressed("pack-quantized", type="int", num_bits=4), "'pack-quantized'"),
+        (compressed("pack-quantized", type="int", num_bits=3), "'int3'"),
+        (compressed("nvfp4-pack-quantized", type="float", num_bits=4), "'nvfp4-pack-quantized'"),
         (compressed("naive-quantized", type="int", num_bits=8), "'int8'"),
     ],
 )

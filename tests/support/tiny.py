@@ -50,6 +50,13 @@ def random_model(model_type, **config):
                 parameter.normal_(0, 0.15)
             else:
                 parameter.normal_(name.endswith("weight"), 0.2)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("e_score_correction_bias"):
+                tensor.normal_(0, 0.2)
+            elif name.endswith("gate_up_proj_bias"):  # so that some reach gpt-oss's limits
+                tensor[:, :6].normal_(0, 7)
+            elif name.endswith(("mlp.gate.weight", "router.weight")):
+                tensor.mul_(2)  # fewer near ties, and the experts that tie weigh less
     return model
 
 

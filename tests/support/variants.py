@@ -116,11 +116,27 @@ def old_flan(folder, model):
     tiny.edit_json(folder / "config.json", ["scale_decoder_outputs"], tie_word_embeddings=False)
 
 
+def as_state_dict(folder, model):
+    """Fused experts, under the names that transformers 5 uses in memory."""
+    edit_tensors(folder, lambda _: model.state_dict())
+
+
+def transposed_experts(folder, _):
+    edit_tensors(folder, lambda ts: {n: t.mT if t.dim() == 3 else t for n, t in ts.items()})
+
+
+def prediction_layer(folder, model):
+    name = f"model.layers.{model.config.num_hidden_layers}.eh_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors | {name: torch.ones(48, 96)})
+    tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
+
+
 @dataclass
 class Variant:
     model_type: str
     config: dict
     rewrites: list = field(default_factory=list)
+    ranks: tuple = (1, 2, 3)  # that are worth testing
 
     def save(self, folder):
         """Returns the transformers model that the checkpoint must behave like."""
@@ -142,8 +158,53 @@ LLAMA3 = rope(
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
 SLIDING = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 FLAN = T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+MIXTRAL = LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40}
+QWEN_MOE = LLAMA | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
+GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}
+OSS = MIXTRAL | {"head_dim": 16, "sliding_window": 21, "intermediate_size": 48}
+OSS |= rope("yarn", factor=4.0, original_max_position_embeddings=256, truncate=False)
+GLM = LLAMA | {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+GLM |= {"routed_scaling_factor": 1.3, "first_k_dense_replace": 1, "num_hidden_layers": 3}
+LATENT = GLM | {"kv_lora_rank": 32, "q_lora_rank": 28, "num_key_value_heads": 6}
+LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 16, "v_head_dim": 20}
+DEEPSEEK = LATENT | {"n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+DEEPSEEK |= rope(
+    "yarn", factor=4.0, original_max_position_embeddings=256, mscale=1.0, mscale_all_dim=0.7
+)
 
-VARIANTS = {
+EXPERTS = {
+    "qwen3-moe": Variant("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True, "head_dim": 16}),
+    "qwen3-moe-transposed-some-dense": Variant(
+        "qwen3_moe",
+        QWEN_MOE
+        | SLIDING
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        [as_state_dict, transposed_experts],
+        ranks=(2,),
+    ),
+    "mixtral": Variant("mixtral", MIXTRAL | {"sliding_window": 21}),
+    "mixtral-fused": Variant("mixtral", MIXTRAL, [as_state_dict], ranks=(1,)),
+    "granitemoe": Variant("granitemoe", MIXTRAL | GRANITE | TIED),
+    "granitemoe-state-dict": Variant("granitemoe", MIXTRAL, [as_state_dict], ranks=(1,)),
+    "gpt-oss": Variant("gpt_oss", OSS, [old_rope_keys]),
+    "glm4-moe": Variant(
+        "glm4_moe",
+        GLM | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+        [prediction_layer],
+    ),
+    "glm4-moe-lite": Variant("glm4_moe_lite", LATENT | {"attention_bias": True}),
+    "deepseek-v3": Variant("deepseek_v3", DEEPSEEK, [old_rope_keys]),
+    "deepseek-v3-full-rank-query": Variant(
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
+        | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "first_k_dense_replace": 0},
+        ranks=(2,),
+    ),
+}
+
+VARIANTS = EXPERTS | {
     "llama": Variant("llama", LLAMA, [sharded]),
     "llama-biases-wide-heads": Variant(
         "llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 20}
@@ -168,6 +229,7 @@ VARIANTS = {
         ],
     ),
     "qwen3": Variant("qwen3", LLAMA | SLIDING | TIED | {"head_dim": 24}),
+    "granite": Variant("granite", LLAMA | GRANITE | {"mlp_bias": True, "attention_bias": True}),
     "gpt2": Variant("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}),
     "gpt2-no-prefix": Variant("gpt2", GPT, [no_prefix]),
     "starcoder": Variant(

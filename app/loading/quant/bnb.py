@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,8 +25,8 @@ def bnb_reader(config: ModelConfig) -> Reader:
 def _read(layer: StoredLayer) -> Quantized | None:
     for kind in _KINDS:
         if layer.has(f"weight.quant_state.bitsandbytes__{kind}"):
-            return _read_4bit(layer, kind)
-    return _read_int8(layer) if layer.has("SCB") else None
+            return layer.each(partial(_read_4bit, kind=kind))
+    return layer.each(_read_int8) if layer.has("SCB") else None
 
 
 def _read_int8(layer: StoredLayer) -> Quantized:

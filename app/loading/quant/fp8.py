@@ -13,8 +13,8 @@ from .source import StoredLayer
 
 _Block = tuple[int, int]  # the outputs and inputs that share a scale
 _DEFAULT_BLOCK = 128, 128
+_EXPONENTS = torch.uint8, torch.float8_e8m0fnu  # ue8m0 scales are an exponent alone
 _SCALE_SUFFIXES = "_scale", "_scale_inv", "_weight_scale"  # after the weight's own name
-_CURE = "of compressed-tensors checkpoints, use one in FP8"
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,15 @@ class Fp8Reader:
     input_limit: float | None = None  # larger inputs saturate
 
     def __call__(self, layer: StoredLayer) -> Quantized | None:
-        name = scale_name(layer.checkpoint, layer.name("weight"))
-        if not name:
+        part = next(filter(layer.has, (f"weight{suffix}" for suffix in _SCALE_SUFFIXES)), None)
+        if not part:
             return None
         outputs, inputs = layer.projection.outputs, layer.projection.inputs
         codes = layer.read("weight", outputs, inputs, dtype=torch.float8_e4m3fn).view(torch.uint8)
-        stored = _read_scales(layer.checkpoint, name).to(layer.device)
-        scales, group_size = self._scales_by_row(name, stored, outputs, inputs)
+        first = layer.raw(part)
+        dtype = first.dtype if first.dtype in _EXPONENTS else None
+        stored = _as_floats(layer.read(part, *first.shape, dtype=dtype))
+        scales, group_size = self._scales_by_row(layer.name(part), stored, codes)
         zeros = torch.zeros_like(scales, dtype=torch.uint8)
         groups = even_groups(inputs, group_size or inputs, layer.device)
         return Quantized("fp8", codes, scales, zeros, groups, self.rounds_inputs and not group_size)
@@ -46,30 +48,31 @@ class Fp8Reader:
         if scales.numel() == 1:
             scales = scales.view(1).expand(len(codes))
         if len(scales) != len(codes):
-            raise _shape_error(scale, scales, f"scales for {len(codes)} experts")
+            raise _shape_error(scale, scales.shape, f"scales for {len(codes)} experts")
         experts = zip(codes, scales, strict=True)
         return torch.stack([self._scaled(scale, *expert).to(dtype) for expert in experts])
 
     def _scaled(self, name: str, codes: Tensor, scales: Tensor) -> Tensor:
-        outputs, inputs = codes.shape
+        inputs = codes.shape[1]
         if not self.block and scales.shape == (1, inputs):  # experts may be stored transposed
             return codes.float() * scales
-        scales, group_size = self._scales_by_row(name, scales, outputs, inputs)
+        scales, group_size = self._scales_by_row(name, scales, codes)
         return codes.float() * scales.repeat_interleave(group_size or inputs, 1)[:, :inputs]
 
-    def _scales_by_row(
-        self, name: str, scales: Tensor, outputs: int, inputs: int
-    ) -> tuple[Tensor, int | None]:
+    def _scales_by_row(self, name: str, scales: Tensor, codes: Tensor) -> tuple[Tensor, int | None]:
         """[output, group], and the inputs in a group unless that is all of them."""
+        *experts, outputs, inputs = codes.shape
+        shape = scales.shape[len(experts) :]
         block_outputs, block_inputs = self.block or _DEFAULT_BLOCK
         grid = -(-outputs // block_outputs), -(-inputs // block_inputs)
         # Where the settings state no block, `fp8` means one to transformers and none to vLLM.
-        may_be_blocks = self.block or name.endswith("_inv") or scales.numel() > 1
-        if may_be_blocks and scales.shape in (grid, (grid[0], 1, grid[1], 1)):  # ModelOpt's
-            return scales.view(grid).repeat_interleave(block_outputs, 0)[:outputs], block_inputs
-        if not self.block and (scales.numel() == 1 or scales.shape in ((outputs,), (outputs, 1))):
-            return scales.view(-1, 1).expand(outputs, 1), None
-        raise _shape_error(name, scales, str(list(grid if self.block else (outputs, 1))))
+        may_be_blocks = self.block or name.endswith("_inv") or shape.numel() > 1
+        if may_be_blocks and shape in (grid, (grid[0], 1, grid[1], 1)):  # ModelOpt's
+            by_row = scales.view(*experts, *grid).repeat_interleave(block_outputs, -2)
+            return by_row[..., :outputs, :], block_inputs
+        if not self.block and (shape.numel() == 1 or shape in ((outputs,), (outputs, 1))):
+            return scales.view(*experts, -1, 1).expand(*experts, outputs, 1), None
+        raise _shape_error(name, shape, str(list(grid if self.block else (outputs, 1))))
 
 
 def scale_name(checkpoint: Checkpoint, weight: str) -> str | None:
@@ -83,7 +86,7 @@ def fp8_reader(config: ModelConfig) -> Fp8Reader:
         config.refuse("fmt", name)
     if (name := config.text("scale_fmt", default="float")) not in ("float", "ue8m0"):
         config.refuse("scale_fmt", name)
-    return Fp8Reader(_block(config, "weight_block_size"), rounds_inputs=True)
+    return Fp8Reader(read_block(config, "weight_block_size"), rounds_inputs=True)
 
 
 def fbgemm_reader(config: ModelConfig) -> Fp8Reader:
@@ -104,38 +107,7 @@ def modelopt_reader(config: ModelConfig) -> Fp8Reader:
     config.refuse("quant_algo", algorithm, "of ModelOpt checkpoints, use one in FP8")
 
 
-def compressed_tensors_reader(config: ModelConfig) -> Fp8Reader:
-    config.forbid("transform_config")
-    sparsity = config.section("sparsity_config")
-    if (layout := sparsity.text("format", default="dense")) != "dense":
-        sparsity.refuse("format", layout)
-    if config.has("quantization_config"):  # the first versions nest it
-        config = config.section("quantization_config")
-    groups = config.section("config_groups")
-    if not groups.values:  # only pruned, or only the cache was quantized
-        return Fp8Reader(None, rounds_inputs=False)
-    if (layout := config.text("format")) not in ("float-quantized", "naive-quantized"):
-        config.refuse("format", layout, _CURE)
-    readers = {_group_reader(groups.section(name)) for name in groups.values}
-    if len(readers) != 1:
-        config.refuse("config_groups", list(groups.values), "use a checkpoint with one FP8 scheme")
-    return readers.pop()
-
-
-def _group_reader(group: ModelConfig) -> Fp8Reader:
-    weights, inputs = group.section("weights"), group.section("input_activations")
-    for part in (weights, inputs) if inputs.values else (weights,):
-        if (name := f"{part.text('type')}{part.size('num_bits')}") != "float8":
-            part.refuse("type", name, _CURE)
-        if not part.flag("symmetric", default=True):
-            part.refuse("symmetric", False)
-    strategy = weights.text("strategy", default="tensor")
-    if strategy not in ("tensor", "channel", "block"):
-        weights.refuse("strategy", strategy)
-    return Fp8Reader(_block(weights, "block_structure"), bool(inputs.values))
-
-
-def _block(config: ModelConfig, key: str) -> _Block | None:
+def read_block(config: ModelConfig, key: str) -> _Block | None:
     match config.values.get(key):
         case None:
             return None
@@ -147,12 +119,16 @@ def _block(config: ModelConfig, key: str) -> _Block | None:
 
 def _read_scales(checkpoint: Checkpoint, name: str) -> Tensor:
     stored = checkpoint.raw(name)
-    if stored.dtype in (torch.uint8, torch.float8_e8m0fnu):  # ue8m0: an exponent alone
-        return stored.view(torch.float8_e8m0fnu).float()
-    return checkpoint.tensor(name, *stored.shape).float()
+    return _as_floats(
+        stored if stored.dtype in _EXPONENTS else checkpoint.tensor(name, *stored.shape)
+    )
 
 
-def _shape_error(name: str, scales: Tensor, wanted: str) -> StartupError:
+def _as_floats(scales: Tensor) -> Tensor:
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype in _EXPONENTS else scales).float()
+
+
+def _shape_error(name: str, shape: torch.Size, wanted: str) -> StartupError:
     return StartupError(
-        f"The tensor {name} has shape {list(scales.shape)}, but config.json implies {wanted}."
+        f"The tensor {name} has shape {list(shape)}, but config.json implies {wanted}."
     )

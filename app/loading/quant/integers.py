@@ -55,22 +55,28 @@ def _gptq_reader(config: ModelConfig) -> Reader:
         codes = layer.read("qweight", -(-inputs // per_word), outputs, dtype=torch.int32)
         zeros = layer.read("qzeros", count, -(-outputs // per_word), dtype=torch.int32)
         if layer.has("g_idx") or (reordered and count > 1):
-            groups = layer.read("g_idx", inputs, dtype=torch.int32).long()
-            if groups.min() < 0 or groups.max() >= count:
-                raise StartupError(
-                    f"The tensor {layer.name('g_idx')} names a group beyond the {count} "
-                    "that there are; download the checkpoint again."
-                )
-        zeros = _unpack(zeros + _ONES[bits] if version == "gptq" else zeros, bits)
+            groups = read_groups(layer, "g_idx", count)
+        zeros = unpack(zeros + _ONES[bits] if version == "gptq" else zeros, bits)
         return Quantized(
             KINDS[bits],
-            _unpack(codes.T, bits)[:, :inputs],
-            layer.read("scales", count, outputs).T,
-            zeros[:, :outputs].T,
+            unpack(codes.mT, bits)[..., :inputs],
+            layer.read("scales", count, outputs).mT,
+            zeros[..., :outputs].mT,
             groups,
         )
 
     return read
+
+
+def read_groups(layer: StoredLayer, part: str, count: int) -> Tensor:
+    """Each input's group, where act-order has shuffled them."""
+    groups = layer.read(part, layer.projection.inputs, dtype=torch.int32).long()
+    if groups.min() < 0 or groups.max() >= count:
+        raise StartupError(
+            f"The tensor {layer.name(part)} names a group beyond the {count} "
+            "that there are; download the checkpoint again."
+        )
+    return groups
 
 
 def gptq_tensors(matrix: Quantized) -> dict[str, Tensor]:
@@ -102,13 +108,13 @@ def awq_reader(config: ModelConfig) -> Reader:
         count = -(-inputs // size)
 
         def by_output(part: str, rows: int) -> Tensor:
-            codes = _unpack(layer.read(part, rows, outputs // 8, dtype=torch.int32), 4)
-            return codes.view(rows, -1, 8)[:, :, _AWQ_PLACES].flatten(1).T.contiguous()
+            codes = unpack(layer.read(part, rows, outputs // 8, dtype=torch.int32), 4)
+            return torch.unflatten(codes, -1, (-1, 8))[..., _AWQ_PLACES].flatten(-2).mT.contiguous()
 
         return Quantized(
             "int4",
             by_output("qweight", inputs),
-            layer.read("scales", count, outputs).T,
+            layer.read("scales", count, outputs).mT,
             by_output("qzeros", count),
             even_groups(inputs, size, layer.device),
         )
@@ -128,10 +134,10 @@ def _group_size(config: ModelConfig, *keys: str) -> int | None:
     return None if config.number(*keys, default=128) == -1 else config.size(*keys, default=128)
 
 
-def _unpack(words: Tensor, bits: int) -> Tensor:
+def unpack(words: Tensor, bits: int) -> Tensor:
     """Along each row, from the low bits up."""
-    octets = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
+    octets = words.reshape(-1).view(torch.uint8).view(*words.shape[:-1], -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:

@@ -9,8 +9,10 @@ from ...ops.quantized import Kind
 from ..files import QUANTIZER_FILES, read_json
 from ..model_config import ModelConfig
 from .bnb import bnb_reader
-from .fp8 import Fp8Reader, compressed_tensors_reader, fbgemm_reader, fp8_reader, modelopt_reader
+from .compressed import compressed_tensors_reader
+from .fp8 import Fp8Reader, fbgemm_reader, fp8_reader, modelopt_reader
 from .integers import awq_reader, gptq_reader
+from .mxfp4 import mxfp4_reader
 from .source import Reader
 
 _READERS: dict[str, Callable[[ModelConfig], Reader]] = {
@@ -21,6 +23,7 @@ _READERS: dict[str, Callable[[ModelConfig], Reader]] = {
     "fp8": fp8_reader,
     "gptq": gptq_reader,
     "modelopt": modelopt_reader,
+    "mxfp4": mxfp4_reader,
 }
 ROUNDINGS: dict[str | None, Kind] = {
     "int8": "int8",
@@ -57,7 +60,8 @@ def choose_scheme(folder: Path, config: ModelConfig, flag: str | None) -> Scheme
     method = stored.text("quant_method").lower()
     if method not in _READERS:
         stored.refuse("quant_method", method, f"use one of {', '.join(_READERS)}")
-    read, name = _READERS[method](stored), _format_name(method, stored)
+    read = _READERS[method](stored)
+    name = "fp8" if isinstance(read, Fp8Reader) else _format_name(method, stored)
     if flag and flag != method and ROUNDINGS.get(flag) != name:
         raise StartupError(f"The checkpoint is already quantized, as {name}; drop --quantize.")
     return Scheme(read=read)
@@ -84,7 +88,7 @@ def stored_settings(folder: Path, config: ModelConfig) -> ModelConfig | None:
 
 def _format_name(method: str, stored: ModelConfig) -> str:
     if method != "bitsandbytes":
-        return method if method in ("awq", "gptq") else "fp8"
+        return method
     if stored.flag("load_in_8bit"):
         return "int8"
     return stored.text("bnb_4bit_quant_type", default="fp4")

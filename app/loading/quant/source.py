@@ -27,12 +27,20 @@ class StoredLayer:
         return self.name(part) in self.checkpoint.names
 
     def read(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Without a `dtype` it must hold floats, and comes as float32."""
+        """Without a `dtype` it must hold floats, and comes as float32.
+
+        Experts are read many at a time, so a reader must allow for one more dimension in front.
+        """
         tensor = self.checkpoint.tensor(self.name(part), *shape, dtype=dtype).to(self.device)
         return tensor if dtype else tensor.float()
 
     def raw(self, part: str) -> Tensor:
+        """Unchecked and still on disk. Of experts, the first one's."""
         return self.checkpoint.raw(self.name(part))
+
+    def each(self, read: Callable[["StoredLayer"], Quantized]) -> Quantized:
+        """For a reader that can take only one matrix at a time."""
+        return read(self)
 
 
 # Gives None for a layer that the checkpoint left unquantized.

@@ -4,7 +4,22 @@ from collections.abc import Callable
 
 from ...loading.model_config import ModelConfig
 from ..spec import ModelSpec, T5Spec
-from . import bigcode, bloom, falcon, gpt2, llama, mistral, neox, qwen, t5
+from . import (
+    bigcode,
+    bloom,
+    deepseek,
+    falcon,
+    glm,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    neox,
+    qwen,
+    t5,
+)
 
 
 def _gpt2_or_santacoder(config: ModelConfig) -> ModelSpec:
@@ -15,14 +30,22 @@ def _gpt2_or_santacoder(config: ModelConfig) -> ModelSpec:
 
 FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec | T5Spec]] = {
     "bloom": bloom.spec,
+    "deepseek_v3": deepseek.spec,
     "falcon": falcon.spec,
+    "glm4_moe": glm.moe_spec,
+    "glm4_moe_lite": glm.moe_lite_spec,
     "gpt2": _gpt2_or_santacoder,
     "gpt_bigcode": bigcode.spec,
     "gpt_neox": neox.spec,
+    "gpt_oss": gpt_oss.spec,
+    "granite": granite.dense_spec,
+    "granitemoe": granite.moe_spec,
     "llama": llama.spec,
     "mistral": mistral.spec,
+    "mixtral": mixtral.spec,
     "qwen2": qwen.qwen2_spec,
     "qwen3": qwen.qwen3_spec,
+    "qwen3_moe": qwen.qwen3_moe_spec,
     "RefinedWeb": falcon.spec,
     "RefinedWebModel": falcon.spec,
     "t5": t5.spec,

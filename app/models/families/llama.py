@@ -2,7 +2,16 @@
 
 from ...loading.model_config import ModelConfig
 from ..positions import read_rope
-from ..spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, TensorNames, read_activation
+from ..spec import (
+    AttentionSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    TensorNames,
+    read_activation,
+)
 
 NAMES = TensorNames(
     prefix="model.", embedding="embed_tokens", layer="layers.{}.", final_norm="norm"
@@ -13,7 +22,7 @@ def spec(config: ModelConfig) -> ModelSpec:
     return model(config, attention(config), mlp(config, bias=config.flag("mlp_bias")))
 
 
-def attention(config: ModelConfig) -> AttentionSpec:
+def attention(config: ModelConfig, partial_rope: bool = False) -> AttentionSpec:
     heads = config.size("num_attention_heads")
     head_dim = config.size("head_dim", default=config.size("hidden_size") // heads)
     return AttentionSpec(
@@ -22,7 +31,7 @@ def attention(config: ModelConfig) -> AttentionSpec:
         heads=heads,
         kv_heads=config.size("num_key_value_heads", default=heads),
         head_dim=head_dim,
-        rope=read_rope(config, head_dim),
+        rope=read_rope(config, head_dim, partial_rope),
         qkv_bias=config.flag("attention_bias"),
         out_bias=config.flag("attention_bias"),
     )
@@ -38,7 +47,9 @@ def mlp(config: ModelConfig, bias: bool = False) -> MlpSpec:
     )
 
 
-def model(config: ModelConfig, mixer: AttentionSpec, feed_forward: MlpSpec) -> ModelSpec:
+def model(
+    config: ModelConfig, mixer: AttentionSpec | LatentAttentionSpec, feed_forward: MlpSpec | MoeSpec
+) -> ModelSpec:
     """With the same parts in every layer."""
     config.forbid("per_layer_config")
     if not config.flag("is_causal", default=True):  # a model for embeddings

@@ -1,5 +1,6 @@
 """Self-attention over the paged cache."""
 
+import torch
 from torch import Tensor
 
 from ...loading.weights import Weights
@@ -25,14 +26,17 @@ class SelfAttention:
         share = head_share(spec.heads, spec.kv_heads, group.size, group.rank)
         self.cached = CachedLayer(Heads(len(share.query), len(share.kv), dim), spec.window)
         self._qkv = column_parallel(weights, _qkv_outputs(spec, model.hidden_size, path, share))
-        self._qk_norms = bias = None
+        self._qk_norms = bias = sinks = None
         if spec.qk_norms:
             q, k = (weights.norm(path + name, dim, model.norm_eps) for name in spec.qk_norms)
             self._qk_norms = q, k
         if spec.alibi:
             slopes = alibi_slopes(spec.heads)[share.query.start : share.query.stop]
             bias = ScoreBias(spec.alibi, slopes.to(self._ops.device))
-        self._scoring = Scoring(spec.scale or dim**-0.5, spec.window, bias)
+        if spec.sinks:
+            sinks = weights.whole(path + spec.sinks, spec.heads, dtype=torch.float32)
+            sinks = sinks[share.query.start : share.query.stop].clone()
+        self._scoring = Scoring(spec.scale or dim**-0.5, spec.window, bias, sinks)
         out = Projection(
             path + spec.out, model.hidden_size, spec.heads * dim, spec.out_bias, spec.transposed
         )

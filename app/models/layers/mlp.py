@@ -18,5 +18,5 @@ class Mlp:
         down = Projection(path + spec.down, hidden_size, spec.size, *stored)
         self._down = row_parallel(weights, group, down, features)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
         return self._down(self._up(x))
