@@ -125,12 +125,13 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        firsts = self.choices[:: self.options.candidates]
-        return Usage(
-            sum(len(choice.prompt.token_ids) for choice in firsts),
-            sum(choice.produced for choice in self.choices),
-            sum(choice.seq.cached_tokens or 0 for choice in firsts),
-        )
+        prompt = completion = cached = 0
+        for choice in self.choices:
+            completion += choice.produced
+        for first in self.choices[:: self.options.candidates]:
+            prompt += len(first.prompt.token_ids)
+            cached += first.seq.cached_tokens or 0
+        return Usage(prompt, completion, cached)
 
     @property
     def admitted_at(self) -> float:

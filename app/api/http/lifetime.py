@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from contextlib import ExitStack
+from collections.abc import Callable
 
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -45,7 +45,7 @@ def start_generation(request: Request, prompts: list[Prompt], options: Options) 
         if generation.finished_at:
             stats.longest_output.observe(max(choice.produced for choice in generation.choices))
 
-    request.scope[_CLEANUP].callback(end)
+    request.scope[_CLEANUP].append(end)
     return generation
 
 
@@ -57,6 +57,8 @@ class CancelOnDisconnect:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         interrupt = asyncio.timeout(None)
+        cleanup: list[Callable[[], object]] = []
+        scope[_CLEANUP] = cleanup
 
         async def watch() -> None:
             await receive()  # after the body, the only message is the disconnect
@@ -67,14 +69,16 @@ class CancelOnDisconnect:
             if message["type"] == "http.disconnect":
                 raise ConnectionAbortedError
             if not message.get("more_body"):
-                cleanup.callback(asyncio.create_task(watch()).cancel)
+                cleanup.append(asyncio.create_task(watch()).cancel)
             return message
 
         try:
             async with interrupt:
-                with ExitStack() as cleanup:
-                    scope[_CLEANUP] = cleanup
+                try:
                     await self._app(scope, receive_then_watch, send)
+                finally:
+                    while cleanup:
+                        cleanup.pop()()
         except ConnectionAbortedError:
             pass
         except TimeoutError:

@@ -1,8 +1,8 @@
 """Gives each request an id, and one line in the log when it ends."""
 
 import logging
+import random
 import re
-import secrets
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ _PLAIN_ID = re.compile(rb"[\w.:/+-]{1,128}")
 _LONGEST_PATH = 200
 _CLIENT_LEFT = 499  # as nginx logs it
 _RECORD = "tailrace.record"
+_ids = random.Random()
 
 
 @dataclass(slots=True)
@@ -31,6 +32,11 @@ class Record:
     key_index: int | None = None  # which of the API keys it brought
     generation: Generation | None = None
     trace_id: str | None = None
+
+
+def new_id(size: int) -> str:
+    """So many bytes in hex. It is unique but no secret, and so needs no system call."""
+    return _ids.randbytes(size).hex()
 
 
 def record_of(scope: Scope) -> Record:
@@ -56,13 +62,16 @@ class LogRequests:
             await self._app(scope, receive, send_with_id)
         finally:
             if self._enabled and scope["path"] not in PROBES:
-                log.info("Request", extra={"fields": _fields(scope, record, began)})
+                # As `log.info`, without its search of the stack for the caller.
+                line = logging.LogRecord(log.name, logging.INFO, "", 0, "Request", None, None)
+                line.fields = _fields(scope, record, began)
+                log.handle(line)
 
 
 def _request_id(scope: Scope) -> str:
     """The caller's, unless it could pass for anything but one word of a log line."""
     given: bytes = next((value for name, value in scope["headers"] if name == ID_HEADER), b"")
-    return given.decode() if _PLAIN_ID.fullmatch(given) else secrets.token_hex(16)
+    return given.decode() if _PLAIN_ID.fullmatch(given) else new_id(16)
 
 
 def _fields(scope: Scope, record: Record, began: float) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """The outer object of OpenAI-style replies and chunks."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -11,6 +10,7 @@ from ...generation.choice import Choice
 from ...generation.generation import Generation
 from ..http.body import Json, Schema
 from ..http.large_json import encode_on_thread, large_json_response
+from ..http.request_log import new_id
 from ..http.responses import EventStream, event, json_response
 
 _INLINE_ENTRIES = 2**13  # a reply with more tokens and alternatives is rendered on a thread
@@ -33,7 +33,7 @@ class Envelope:
         """`render` takes a choice's news, and gives its entry in `choices`."""
         self._generation, self._render = generation, render
         self._head: Json = {
-            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{id_prefix}-{new_id(12)}",
             "object": kind,
             "created": int(time.time()),
             "model": model,
