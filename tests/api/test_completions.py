@@ -54,7 +54,7 @@ def test_truncation_to_fit_leaves_room_for_the_output(tiny_server, fields, writt
 def test_an_encoder_keeps_its_whole_context_whatever_the_output():
     body = CompletionRequest(prompt="x", max_tokens=400, truncate_prompt_tokens=-1)
     service = SimpleNamespace(info=SimpleNamespace(decoder_start=0, max_model_len=512))
-    assert body.truncation(service, body.options()) == 512
+    assert body.truncation(service, body.options(logprobs=None)).tokens == 512
 
 
 def test_choices_are_numbered_by_prompt_then_sample(tiny_server):
