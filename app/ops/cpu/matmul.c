@@ -15,6 +15,10 @@ enum {
     MAX_QUANTIZED_ROWS = 4,        // for more rows, it pays to unpack a panel once
     STAGED_PER_BLOCK = 96 * 1024,  // inputs that stay in the cache while the panels pass by
     PREFETCH_BYTES = 4096,
+    // A row or two wait for memory, which a core reads a third faster from several places at once.
+    STREAMS = 4,
+    MAX_STREAMED_ROWS = 2,
+    STREAM_PREFETCH_BYTES = 1024,
 };
 
 typedef struct {
@@ -100,11 +104,34 @@ INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float 
 // A tile of few rows takes several strips at once, so that it has enough sums under way.
 INLINE int strips_at_once(int tile_rows) { return tile_rows * STRIPS <= MAX_ROWS ? STRIPS : 1; }
 
+// Adds STRIDE inputs to the sums of `rows` rows, for the strips from `first` on.
+INLINE void multiply_stride(Format format, int rows, int first, const uint8_t *codes,
+                            const float *x, const float *table, const Scaling *scalings,
+                            const uint8_t *ahead, long pace, Strip sums[][STRIPS]) {
+    const int strips = strips_at_once(rows), read_once = strips == STRIPS && rows <= 4;
+    PAIRED
+    for (const float *last = x + STRIDE; x < last; x++) {
+        prefetch(ahead, read_once);
+        if (format == FLOAT32) prefetch(ahead + 64, read_once);
+        UNROLLED
+        for (int s = 0; s < strips; s++) {
+            Strip weights = decode(format, codes, first + s, table, scalings[s]);
+            UNROLLED
+            for (int row = 0; row < rows; row++) {
+                floats input = splat(x[row * STRIDE]);
+                Strip *sum = &sums[row][s];
+                sum->low = multiply_add(weights.low, input, sum->low);
+                sum->high = multiply_add(weights.high, input, sum->high);
+            }
+        }
+        codes += bytes_per_input(format), ahead += pace;
+    }
+}
+
 // Adds one segment of inputs to `out`, for the strips from `first` on.
 INLINE void multiply_segment(Format format, int tile_rows, Panel *panel, const float *staged,
                              long start, int first, float *out) {
     const int strips = strips_at_once(tile_rows), quantized = format > BFLOAT16;
-    const int read_once = strips == STRIPS && tile_rows <= 4;
     const long end = least(start + SEGMENT, panel->width), pace = panel->pace;
     const long run = quantized ? panel->run : end - start;
     const uint8_t *codes = panel->codes + start * bytes_per_input(format), *ahead = panel->ahead;
@@ -120,24 +147,9 @@ INLINE void multiply_segment(Format format, int tile_rows, Panel *panel, const f
         UNROLLED
         for (int s = 0; s < strips * quantized; s++)
             scalings[s] = scaling_of(format, panel, at >> __builtin_ctzl(run), first + s);
-        for (long left = run; left; left -= STRIDE, x += (tile_rows - 1) * STRIDE) {
-            PAIRED
-            for (const float *last = x + STRIDE; x < last; x++) {
-                prefetch(ahead, read_once);
-                if (format == FLOAT32) prefetch(ahead + 64, read_once);
-                UNROLLED
-                for (int s = 0; s < strips; s++) {
-                    Strip weights = decode(format, codes, first + s, table, scalings[s]);
-                    UNROLLED
-                    for (int row = 0; row < tile_rows; row++) {
-                        floats input = splat(x[row * STRIDE]);
-                        Strip *sum = &sums[row][s];
-                        sum->low = multiply_add(weights.low, input, sum->low);
-                        sum->high = multiply_add(weights.high, input, sum->high);
-                    }
-                }
-                codes += bytes_per_input(format), ahead += pace;
-            }
+        for (long left = run; left; left -= STRIDE, x += tile_rows * STRIDE) {
+            multiply_stride(format, tile_rows, first, codes, x, table, scalings, ahead, pace, sums);
+            codes += STRIDE * bytes_per_input(format), ahead += STRIDE * pace;
         }
     }
     UNROLLED
@@ -170,6 +182,55 @@ INLINE void multiply_any_tile(Format format, int rows, Panel *panel, const float
     else if (rows == 4 || format > BFLOAT16) multiply_tile(format, 4, panel, x, out);
     else if (rows == 8 && MAX_ROWS > 8) multiply_tile(format, least(8, MAX_ROWS), panel, x, out);
     else multiply_tile(format, MAX_ROWS, panel, x, out);
+}
+
+// One stride of an unquantized panel, whose sums wait in `partial` between its turns.
+INLINE void take_turn(Format format, int rows, const uint8_t *codes, const uint8_t *ahead,
+                      const float *x, float *partial) {
+    const int strips = strips_at_once(rows);
+    const long pace = bytes_per_input(format) * strips / STRIPS;
+    const Scaling unscaled[STRIPS] = {0};
+    for (int first = 0; first < STRIPS; first += strips, ahead += STRIDE * pace) {
+        Strip sums[MAX_STREAMED_ROWS][STRIPS];
+        UNROLLED
+        for (int i = 0; i < rows * strips; i++) {
+            const float *at = partial + i / strips * PANEL + (first + i % strips) * LANES;
+            sums[i / strips][i % strips] = (Strip){load(at), load(at + HALF)};
+        }
+        multiply_stride(format, rows, first, codes, x, NULL, unscaled, ahead, pace, sums);
+        UNROLLED
+        for (int i = 0; i < rows * strips; i++) {
+            float *at = partial + i / strips * PANEL + (first + i % strips) * LANES;
+            Strip sum = sums[i / strips][i % strips];
+            store(at, sum.low), store(at + HALF, sum.high);
+        }
+    }
+}
+
+// Neighbouring panels take turns. Each sum has the same terms, in the same order, as in a tile.
+INLINE void multiply_streams(Format format, int rows, const Panel *panel, long streams,
+                             const float *x, float *out) {
+    const long size = panel->width * bytes_per_input(format), count = streams * rows * PANEL;
+    float partials[STREAMS * MAX_STREAMED_ROWS * PANEL] ALIGNED;
+    for (long i = 0; i < count; i += LANES) store(out + i, splat(0)), store(partials + i, splat(0));
+    for (long input = 0; input < panel->width; x += rows * STRIDE) {
+        long at = input * bytes_per_input(format), ahead = at + STREAM_PREFETCH_BYTES;
+        if (ahead >= size) ahead += (streams - 1) * size;  // into the next task's panels
+        for (long stream = 0; stream < streams; stream++) {
+            const uint8_t *codes = panel->codes + stream * size;
+            take_turn(format, rows, codes + at, codes + ahead, x, partials + stream * rows * PANEL);
+        }
+        input += STRIDE;
+        if (input % SEGMENT && input < panel->width) continue;
+        for (long i = 0; i < count; i += LANES)
+            store(out + i, load(out + i) + load(partials + i)), store(partials + i, splat(0));
+    }
+}
+
+INLINE void multiply_any_streams(Format format, int rows, const Panel *panel, long streams,
+                                 const float *x, float *out) {
+    if (rows == 1) multiply_streams(format, 1, panel, streams, x, out);
+    else multiply_streams(format, 2, panel, streams, x, out);
 }
 
 INLINE void unpack_panel(Format format, const Panel *panel, float *to) {
@@ -247,10 +308,20 @@ static void stage_tile(const void *job, long tile) {
     }
 }
 
-static void multiply_panel(const void *job, long index) {
-    const Matmul *p = job;
+// Adds the bias to one panel's sums, and stores them in the rows from `first` on.
+static void write_sums(const Matmul *p, long panel, long first, long rows, float *sums) {
     const Matrix *matrix = p->matrix;
-    const long column = index * PANEL;
+    const long column = panel * PANEL;
+    for (long row = first; row < first + rows; row++, sums += PANEL) {
+        for (int i = 0; matrix->bias && i < PANEL; i += LANES)
+            store(sums + i, load(sums + i) + load(matrix->bias + column + i));
+        narrow(p->y, p->format, row * p->y_stride + column, sums,
+               least(PANEL, matrix->outputs - column));
+    }
+}
+
+static void multiply_panel(const Matmul *p, long index) {
+    const Matrix *matrix = p->matrix;
     Format format = matrix->format;
     Panel panel = panel_of(matrix, index);
 
@@ -268,14 +339,48 @@ static void multiply_panel(const void *job, long index) {
         float sums[MAX_ROWS * PANEL] ALIGNED;
         long rows = least(p->tile_rows, p->rows - first);
         TILES_OF[format](tile_rows_for(rows), &panel, p->staged + first * panel.width, sums);
-        for (long row = 0; row < rows; row++) {
-            float *sum = sums + row * PANEL;
-            for (int i = 0; matrix->bias && i < PANEL; i += LANES)
-                store(sum + i, load(sum + i) + load(matrix->bias + column + i));
-            narrow(p->y, p->format, (first + row) * p->y_stride + column, sum,
-                   least(PANEL, matrix->outputs - column));
-        }
+        write_sums(p, index, first, rows, sums);
     }
+}
+
+static int is_streamed(const Matmul *p) {
+    return p->rows <= MAX_STREAMED_ROWS && p->matrix->format <= BFLOAT16;
+}
+
+static void stream_panels(const Matmul *p, long first, long count) {
+    const Panel panel = panel_of(p->matrix, first);
+    float sums[STREAMS * MAX_STREAMED_ROWS * PANEL] ALIGNED;
+    if (p->matrix->format == FLOAT32)
+        multiply_any_streams(FLOAT32, p->rows, &panel, count, p->staged, sums);
+    else if (p->matrix->format == FLOAT16)
+        multiply_any_streams(FLOAT16, p->rows, &panel, count, p->staged, sums);
+    else multiply_any_streams(BFLOAT16, p->rows, &panel, count, p->staged, sums);
+    for (long i = 0; i < count; i++)
+        write_sums(p, first + i, 0, p->rows, sums + i * p->rows * PANEL);
+}
+
+typedef struct {
+    const Matmul *group;
+    long panels, tasks;  // of each matmul
+} Sharing;
+
+static void multiply_share(const void *job, long index) {
+    const Sharing *sharing = job;
+    const Matmul *p = sharing->group + index / sharing->tasks;
+    const long task = index % sharing->tasks, first = task * sharing->panels / sharing->tasks;
+    const long end = (task + 1) * sharing->panels / sharing->tasks;
+    if (is_streamed(p)) return stream_panels(p, first, end - first);
+    for (long panel = first; panel < end; panel++) multiply_panel(p, panel);
+}
+
+// A task is one panel. If any are streamed it is several, as long as every thread gets its share.
+static void multiply_staged(const Matmul *group, long count, long work) {
+    const long panels = divide_up(group->matrix->outputs, PANEL);
+    const long fewest = round_up(divide_up(panels, STREAMS), divide_up(thread_count(), count));
+    Sharing sharing = {group, panels, panels};
+    for (long i = 0; i < count; i++)
+        if (is_streamed(group + i)) sharing.tasks = least(panels, fewest);
+    run_tasks(multiply_share, &sharing, count * sharing.tasks, work);
 }
 
 // The rows are spread evenly over as few tiles as can hold them.
@@ -297,20 +402,13 @@ void multiply(const Matrix *matrix, const char *x, char *y, int rows, Format for
         p.rows = least(block, rows - first);
         run_tasks(stage_tile, &p, divide_up(p.rows, tile_rows), p.rows * width);
         expect_to_read(matrix->next_codes, matrix->next_bytes);
-        run_tasks(multiply_panel, &p, divide_up(matrix->outputs, PANEL),
-                  p.rows * width * matrix->outputs);
+        multiply_staged(&p, 1, p.rows * width * matrix->outputs);
     }
 }
 
 static void stage_member(const void *job, long member) {
     const Matmul *p = (const Matmul *)job + member;
     for (long tile = 0; tile * p->tile_rows < p->rows; tile++) stage_tile(p, tile);
-}
-
-static void multiply_member_panel(const void *job, long index) {
-    const Matmul *group = job;
-    const long panels = divide_up(group->matrix->outputs, PANEL);
-    multiply_panel(group + index / panels, index % panels);
 }
 
 static long staged_count(const Matmul *p) {
@@ -326,9 +424,8 @@ void multiply_grouped(Matmul *group, long count) {
     }
     float *staged = scratch(FOR_JOB, total);
     for (Matmul *p = group; p < group + count; staged += staged_count(p++)) p->staged = staged;
-    const long outputs = group->matrix->outputs;
     run_tasks(stage_member, group, count, total);
-    run_tasks(multiply_member_panel, group, count * divide_up(outputs, PANEL), total * outputs);
+    multiply_staged(group, count, total * group->matrix->outputs);
 }
 
 // Each head has its own matrix. x is [row][head][input] with these strides, and y is dense.
