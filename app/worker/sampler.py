@@ -1,7 +1,7 @@
 """Turns hidden states into tokens and logprobs on the device, without waiting for it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -35,10 +35,12 @@ class PendingLogprobs:
     values: Tensor
     ids: Tensor
     tops: list[int]  # how many alternatives each row asked for
+    ranks: Tensor | None = None
 
     def read(self) -> list[Logprobs]:
-        rows = zip(self.values.tolist(), self.ids.tolist(), self.tops, strict=True)
-        return [Logprobs(values[0], ids[:top], values[1 : top + 1]) for values, ids, top in rows]
+        ranks = [0] * len(self.tops) if self.ranks is None else self.ranks.tolist()
+        rows = zip(self.values.tolist(), self.ids.tolist(), self.tops, ranks, strict=True)
+        return [Logprobs(v[0], ids[:top], v[1 : top + 1], rank) for v, ids, top, rank in rows]
 
 
 class Sampler:
@@ -116,7 +118,10 @@ class Sampler:
             greedy = np.zeros(len(positions), DRAW)
             _, logits = self._launch(hidden, source - start + positions, nowhere, greedy)
             tokens = self._table.tokens[seq_index, low : low + len(positions)].clone()
-            pieces.append(self._logprobs(logits, tokens, [top] * len(positions)))
+            likelier = logits[:, : self._limit] > logits.gather(1, tokens.long()[:, None])
+            ranks = (likelier.sum(1, dtype=torch.int32) + 1).to("cpu", non_blocking=True)
+            scored = self._logprobs(logits, tokens, [top] * len(positions))
+            pieces.append(replace(scored, ranks=ranks))
         return pieces
 
     def _launch(
