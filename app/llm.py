@@ -12,8 +12,9 @@ from typing import Any, Self, TypeVar, overload
 from .api.http.body import Json, validate
 from .api.openai import offline
 from .api.openai.chat import ChatRequest
-from .api.openai.chat_choices import call_body, logprobs_body
+from .api.openai.chat_choices import call_body
 from .api.openai.completions import ChoiceRenderer, CompletionRequest
+from .api.openai.logprobs import prompt_logprobs
 from .api.openai.schemas import GenerationRequest
 from .chat.events import Call, Text, Thought
 from .chat.model import chat_model
@@ -34,7 +35,7 @@ _SET_HERE = {"messages", "prompt", "return_token_ids", "stream", "stream_options
 
 @dataclass(frozen=True)
 class Result:
-    """One choice. `logprobs` and `tool_calls` have the shapes that the HTTP API gives them."""
+    """One choice. The logprobs and `tool_calls` have the shapes that the HTTP API gives them."""
 
     text: str
     token_ids: list[int]
@@ -43,6 +44,7 @@ class Result:
     logprobs: Json | None = dataclasses.field(repr=False)
     reasoning: str | None
     tool_calls: list[Json]
+    prompt_logprobs: list[Json | None] | None = dataclasses.field(default=None, repr=False)
 
 
 class LLM:
@@ -136,7 +138,14 @@ def _request(schema: type[R], options: Json, **content: Any) -> R:
     if unknown := options.keys() - (schema.model_fields.keys() - _SET_HERE):
         name = min(unknown)
         raise RequestError(f"There is no option {excerpt(name)}.", name)
-    return validate(options | content | {"return_token_ids": True}, schema)
+    return validate(options | content, schema)
+
+
+def _prompt_logprobs(
+    service: Service, body: GenerationRequest, choice: Choice
+) -> list[Json | None] | None:
+    top = body.prompt_logprobs
+    return None if top is None else prompt_logprobs(choice, service.tokenizer.pieces, top)
 
 
 async def _complete(service: Service, body: CompletionRequest) -> list[Result]:
@@ -144,16 +153,18 @@ async def _complete(service: Service, body: CompletionRequest) -> list[Result]:
     render = ChoiceRenderer(body, service.tokenizer)
 
     def result(choice: Choice) -> Result:
-        shown, finish, prompt = render(choice), str(choice.finish_reason), choice.prompt.token_ids
-        return Result(
-            shown["text"], shown["token_ids"], finish, prompt, shown["logprobs"], None, []
-        )
+        delta = choice.take()
+        text, logprobs = render.text_and_logprobs(choice, delta)
+        finish, prompt = str(delta.finish_reason), choice.prompt.token_ids
+        scored = _prompt_logprobs(service, body, choice)
+        return Result(text, delta.token_ids, finish, prompt, logprobs, None, [], scored)
 
     return list(map(result, choices))
 
 
 async def _chat(service: Service, body: ChatRequest) -> list[Result]:
-    chat, pieces = await body.chat(service), service.tokenizer.pieces
+    chat = await body.chat(service)
+    render = body.renderer(service, chat)
     replies = await chat.read_whole(await offline.finished(service, [chat.prompt], chat.options))
     return [
         Result(
@@ -161,9 +172,10 @@ async def _chat(service: Service, body: ChatRequest) -> list[Result]:
             token_ids=reply.tokens.token_ids,
             finish_reason=str(reply.finish_reason),
             prompt_token_ids=chat.prompt.token_ids,
-            logprobs=logprobs_body(reply.tokens, pieces) if body.logprobs else None,
+            logprobs=render.logprobs(reply.tokens),
             reasoning="".join(e.text for e in reply.events if isinstance(e, Thought)) or None,
             tool_calls=[call_body(event) for event in reply.events if isinstance(event, Call)],
+            prompt_logprobs=_prompt_logprobs(service, body, reply.choice),
         )
         for reply in replies
     ]

@@ -54,6 +54,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service, app.state.settings = service, settings
+    service.seeds.seed(settings.seed)  # None takes the system's entropy
     for router, _ in APIS:
         app.include_router(router)
     for module in (tokens, status, metrics, playground):

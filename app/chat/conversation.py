@@ -63,6 +63,17 @@ class Thinking:
 
     enabled: bool | None = None
     effort: Effort | None = None
+    budget: int | None = None  # after this many tokens, the thought is ended for the model
+
+    @property
+    def wanted(self) -> bool | None:
+        if self.enabled is None and self.effort:
+            return self.effort != "none"
+        return self.enabled
+
+    @property
+    def limit(self) -> int | None:
+        return 0 if self.wanted is False else self.budget
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
@@ -10,8 +11,9 @@ from ..generation.prompts import too_long
 from ..text.plain import MarkedText, Shield, Spellings
 from .conversation import MAX_MESSAGES, MAX_TOOLS, TOOL_NAME, Conversation
 from .formats.known import HERMES
+from .history import messages_for
 from .model import ChatModel
-from .template_input import messages_for, tools_for, variables_for
+from .variables import variables_for
 
 _MAX_VALUES = 2**18  # in tools and past calls, unless the context has room for more
 
@@ -22,16 +24,23 @@ def render_prompt(
     """Slow for a long conversation, so call it off the event loop."""
     _check_size(conversation, max_len)
     template = model.template.with_tools if conversation.tools else model.template.plain
-    shield = Shield(spellings)
-    messages = messages_for(
-        conversation, template.traits, model.format.calls or HERMES, shield.hide
-    )
-    variables = variables_for(conversation) | {
-        "tools": tools_for(conversation),
-        "add_generation_prompt": conversation.ending == "new_turn",
-    }
     render = template.render_unfinished if conversation.ending == "continue" else template.render
-    return shield.reveal(render(messages, variables))
+    syntax, traits = model.format.calls or HERMES, template.traits
+
+    def attempt(fill: bool, alternate: bool) -> MarkedText:
+        shield = Shield(spellings)
+        messages = messages_for(conversation, traits, syntax, shield.hide, alternate)
+        return shield.reveal(render(messages, variables_for(conversation, traits, fill)))
+
+    # As it was sent, if the template takes that, and else with as few changes as it needs.
+    try:
+        return attempt(fill=False, alternate=False)
+    except RequestError:
+        for fill, alternate in (False, True), (True, False), (True, True):
+            if conversation.tools or not fill:
+                with suppress(RequestError):
+                    return attempt(fill, alternate)
+        raise
 
 
 def _check_size(conversation: Conversation, max_len: int) -> None:

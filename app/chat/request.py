@@ -9,6 +9,7 @@ from ..generation.choice import Choice, Delta
 from ..generation.options import Options
 from ..generation.prompts import Prompt, Truncation
 from ..generation.service import Service
+from ..generation.thoughts import Thoughts
 from ..text.plain import MarkedText
 from ..text.validation import violation
 from .conversation import Conversation, Tool
@@ -56,7 +57,8 @@ class Chat:
             parser = self._parsers[choice] = self._format.parser(self._expected)
         delta = choice.take()
         finish = delta.finish_reason
-        events = parser.feed(delta.text, finish is not None)
+        cut = finish == "length" or isinstance(choice.stop_reason, str)
+        events = parser.feed(delta.text, finish is not None, cut)
         if self.checked:
             self._unchecked += (e for e in events if isinstance(e, Call) and e.complete)
         called = finish == "stop" and parser.calls and parser.calls[-1].complete
@@ -108,7 +110,9 @@ async def prepare_chat(
     if conversation.ending == "continue":
         begun = conversation.messages[-1].content
         in_thought |= begun.rfind(thought.start) > begun.rfind(thought.end)
-    may_think = conversation.ending != "continue" and not ending.endswith(thought.end)
+    may_think = (
+        format.thinks and conversation.ending != "continue" and not ending.endswith(thought.end)
+    )
     forced = choice.mode == "required"
     constraint = format.constraint(
         Demands(
@@ -117,13 +121,11 @@ async def prepare_chat(
             forced=forced,
             parallel=choice.parallel,
             in_thought=in_thought,
-            may_think=format.thinks and may_think,
+            may_think=may_think,
         )
     )
 
-    # A grammar holds only the model's own syntax to the schema, so no other may make a call.
-    held = forced or any(tool.strict for tool in tools.values())
-    syntaxes = [format.calls, *(() if held else COMMON)] if tools else []
+    syntaxes = [format.calls, *(() if forced else COMMON)] if tools else []
     expected = Expected(
         thoughts=[thought, THINK],
         syntaxes=[syntax for syntax in dict.fromkeys(syntaxes) if syntax],
@@ -132,7 +134,13 @@ async def prepare_chat(
         parallel=choice.parallel,
         used_ids={call.id for message in conversation.messages for call in message.calls},
     )
-    options = replace(options, markers=format.markers(expected))
+    # A budget needs a mask for each token, so it is left out where it cannot bind.
+    budget = conversation.thinking.limit
+    room = options.max_tokens or service.info.max_model_len
+    if budget is not None and (budget >= room or not (in_thought or may_think)):
+        budget = None
+    thoughts = Thoughts(lambda: format.parser(replace(expected, tools={})), thought.end, budget)
+    options = replace(options, markers=format.markers(expected), thoughts=thoughts)
     return Chat(prompt, await service.constrain(options, constraint), format, expected, forced)
 
 

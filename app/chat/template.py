@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import RequestError, StartupError, excerpt
 from ..text.tokenizer import Tokenizer
-from .probes import Json, Traits, probe
+from .probes import Json, Traits, needs_parts, probe
 
 MAX_PROMPT_CHARACTERS = 2**25
 _CUT = "TAILRACE0CONTINUES0HERE"
@@ -28,10 +28,6 @@ class ChatTemplate:
         self.plain = self.with_tools = Compiled(sources["default"], constants)
         if "tool_use" in sources:
             self.with_tools = Compiled(sources["tool_use"], constants)
-
-    @classmethod
-    def load(cls, _: Path, tokenizer: Tokenizer, given: str | None) -> "ChatTemplate | None":
-        return cls.of(tokenizer, given)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, given: str | None) -> "ChatTemplate | None":
@@ -49,6 +45,8 @@ class Compiled:
                 f"The chat template has a mistake on line {error.lineno} ({error.message}); "
                 "give a correct one with --chat-template."
             ) from None
+        self._needs_parts = False
+        self._needs_parts = needs_parts(self._trial)
 
     @cached_property
     def traits(self) -> Traits:
@@ -62,6 +60,8 @@ class Compiled:
                 "or start the server with --chat-template.",
                 "messages",
             )
+        if self._needs_parts:
+            messages = list(map(_in_parts, messages))
         context = self._constants | {"tools": None, "add_generation_prompt": False} | variables
         try:
             return _join(self._template.generate(context | {"messages": messages}))
@@ -75,7 +75,13 @@ class Compiled:
         """Up to the end of the last message's content, for the model to continue."""
         *earlier, last = messages
         # The space after the mark shows whether the template trims a message.
-        text = self.render([*earlier, last | {"content": f"{last['content']}{_CUT} "}], variables)
+        content, mark = last["content"] or "", f"{_CUT} "
+        content = (
+            [*content, {"type": "text", "text": mark}]
+            if isinstance(content, list)
+            else content + mark
+        )
+        text = self.render([*earlier, last | {"content": content}], variables)
         kept, found, rest = text.rpartition(_CUT)
         if not found:
             raise RequestError(
@@ -89,6 +95,15 @@ class Compiled:
             return self.render(messages, {"add_generation_prompt": True} | variables)
         except RequestError:
             return ""
+
+
+def _in_parts(message: Json) -> Json:
+    text = message.get("content")
+    return (
+        message | {"content": [{"type": "text", "text": text}]}
+        if isinstance(text, str)
+        else message
+    )
 
 
 def _join(pieces: Iterable[str]) -> str:

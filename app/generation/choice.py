@@ -9,8 +9,7 @@ from ..protocol import Logprobs
 from ..scheduler.scheduler import FinishReason
 from ..scheduler.sequence import Sequence
 from ..text.detokenizer import Detokenizer
-from ..text.stops import StopScanner
-from .guide import Guide
+from .masks import Masks
 from .options import Options
 from .prompts import Prompt
 
@@ -40,7 +39,7 @@ class Choice(Listener):
         options: Options,
         detokenizer: Detokenizer,
         notify: Callable[["Choice"], None],
-        guide: Guide | None = None,
+        guide: Masks | None = None,
     ) -> None:
         super().__init__()
         self.index, self.prompt, self.seq = index, prompt, seq
@@ -51,9 +50,7 @@ class Choice(Listener):
         self.total_logprob = 0.0
         self._options, self._detokenizer, self._notify = options, detokenizer, notify
         self._guide = guide
-        self._stops = None
-        if options.stop:
-            self._stops = StopScanner(options.stop, options.include_stop_str_in_output)
+        self._stops = options.stop_scanner()
         self._seen = 0  # tokens of the output that it has decoded
         self._is_plain = not (self._stops or guide) and seq.sampling.logprobs is None
         self._decoded = 0  # characters so far, held back or not

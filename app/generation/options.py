@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from ..text.stops import StopScanner
 from ..text.tokenizer import Tokenizer
 from .grammar import Grammar
+from .thoughts import AnswerStops, Thoughts
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64
+MAX_BAD_WORDS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,8 @@ class Options:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
 
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -39,6 +44,7 @@ class Options:
     skip_special_tokens: bool = True
     markers: Sequence[str] = ()  # special tokens that are kept even so, for the route to parse
     grammar: Grammar | None = None
+    thoughts: Thoughts | None = None
 
     logprobs: int | None = None  # how many alternatives to list beside each token's own
     prompt_logprobs: bool = False
@@ -48,6 +54,20 @@ class Options:
     def candidates(self) -> int:
         """Sequences to run for each prompt."""
         return self.best_of or self.n
+
+    @property
+    def limits_tokens(self) -> bool:
+        """In other ways than by a grammar."""
+        has_budget = self.thoughts is not None and self.thoughts.budget is not None
+        return has_budget or self.allowed_token_ids is not None or bool(self.bad_words)
+
+    def stop_scanner(self) -> StopScanner | None:
+        """For one choice."""
+        if not self.stop:
+            return None
+        if not self.thoughts:
+            return StopScanner(self.stop, self.include_stop_str_in_output)
+        return AnswerStops(self.stop, self.include_stop_str_in_output, self.thoughts.new_tracker())
 
     def skipped_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
         if not self.skip_special_tokens:

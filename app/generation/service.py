@@ -1,7 +1,7 @@
 """A loaded model: checks requests against it, and starts them."""
 
 import dataclasses
-import secrets
+import random
 import time
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from .defaults import Defaults
 from .generation import Generation
 from .grammar import GrammarCompiler
 from .guide import Endings, Guide
+from .masks import LimitedMasks, Limits
 from .options import MAX_CHOICES, Options, noise_key
 from .prompts import Prompt, PromptEncoder, check_ids, too_long
 from .wakeups import Wakeups
@@ -38,7 +39,6 @@ class Service:
         grammars: GrammarCompiler,
         info: Ready,
         engine: Engine,
-        template: None = None,
     ) -> None:
         self.model, self.settings, self.folder = model, settings, folder
         self.name = settings.served_model_name or model
@@ -47,11 +47,12 @@ class Service:
         self.prompts = PromptEncoder(
             tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
         )
+        self.seeds = random.Random()  # for requests that bring none
         self.wakeups = Wakeups()
         self.created = int(time.time())
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in (self.name, *(self.settings.model_alias or ())):
             raise UnknownModelError(
                 f"The model {excerpt(name)} does not exist; this server has {self.name!r}.",
                 "model",
@@ -70,6 +71,8 @@ class Service:
             raise RequestError("An encoder-decoder model has no logprobs for its prompt.", "echo")
         check_ids(options.stop_token_ids, self.info.vocab_size, "stop_token_ids")
         check_ids(options.logit_bias, self.info.vocab_size, "logit_bias")
+        known = min(self.info.vocab_size, self.tokenizer.size)
+        check_ids(options.allowed_token_ids or (), known, "allowed_token_ids")
 
     async def constrain(self, options: Options, constraint: Constraint | None) -> Options:
         if constraint is None:
@@ -84,6 +87,13 @@ class Service:
         sampling = self.defaults.resolve(options, self.info.vocab_size)
         if options.min_tokens and len(sampling.stop_ids) >= self.info.vocab_size:
             raise RequestError("stop_token_ids leaves no token for min_tokens.", "stop_token_ids")
+        limits = None
+        if options.limits_tokens:
+            limits = Limits(options, self.tokenizer, self.info.vocab_size)
+            if not limits.allows_any_but(sampling.stop_ids if options.min_tokens else ()):
+                raise RequestError(
+                    "allowed_token_ids and bad_words leave no token to write.", "allowed_token_ids"
+                )
         generation = Generation(self.engine, self.wakeups, options, prompts)
         skipped, grammar = options.skipped_ids(self.tokenizer), options.grammar
         endings = grammar and Endings.of(options, self.defaults.eos_ids)
@@ -93,7 +103,7 @@ class Service:
                 ([], prompt.token_ids) if start is None else (prompt.token_ids, [start])
             )
             max_tokens = self._max_tokens(len(tokens), options)
-            seed = secrets.randbits(63) if options.seed is None else options.seed
+            seed = self.seeds.getrandbits(63) if options.seed is None else options.seed
             starts_text = (
                 grammar.leads_with_space
                 if grammar
@@ -106,13 +116,14 @@ class Service:
                     msgspec.structs.replace(sampling, noise_key=noise_key(seed, sample)),
                     BlockTable(options.cache_salt.encode()),
                     prompt_logprobs=[] if options.prompt_logprobs else None,
-                    constrained=grammar is not None,
+                    constrained=bool(grammar or limits),
                     source=source,
                 )
                 detokenizer = Detokenizer(self.tokenizer, skipped, starts_text)
                 index = len(generation.choices)
                 guide = Guide(grammar, endings) if grammar and endings else None
-                choice = Choice(index, prompt, seq, options, detokenizer, generation.notify, guide)
+                masks = LimitedMasks(limits, guide) if limits else guide
+                choice = Choice(index, prompt, seq, options, detokenizer, generation.notify, masks)
                 generation.choices.append(choice)
         self.engine.submit([(choice.seq, choice) for choice in generation.choices])
         return generation

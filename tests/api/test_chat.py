@@ -1,19 +1,25 @@
 """The prompts, shapes and refusals of /v1/chat/completions."""
 
+import asyncio
 import json
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
+import torch
 import transformers
 
 from tailrace.chat.conversation import Conversation, Message, PastCall, Tool
 from tailrace.chat.model import chat_model
 from tailrace.chat.prompt import render_prompt
+from tailrace.chat.request import prepare_chat
 from tailrace.config import EngineSettings
 from tailrace.errors import RequestError, StartupError
+from tailrace.generation.options import Options
 from tailrace.text.plain import Spellings
 from tailrace.text.tokenizer import Tokenizer
 from tests.api.test_bad_input import refusal
+from tests.chat.templates import template
 from tests.support import tiny
 from tests.support.server import SMOLLM
 
@@ -99,10 +105,9 @@ def test_a_template_without_tools_is_told_of_them(smollm):
     "body",
     [
         "{{ m.tools }}{{ m.content }}",  # Phi-4-mini's kind
-        "{{ m.tool_calls if m.content is none else m.content }}",  # DeepSeek R1's
         "{{ m.content }}{% for c in m.tool_calls %}{{ '' + c.function.arguments }}{% endfor %}",
     ],
-    ids=range(3),
+    ids=range(2),
 )
 def test_a_template_that_only_mentions_tools_is_told_of_them_too(chat_folder, body):
     def render(body):
@@ -326,3 +331,103 @@ def test_tgi_routes_take_a_cache_salt(chat_server):
 
     tries = hits({}), hits({"cache_salt": "a"}), hits({}, cache_salt="b"), hits({}, cache_salt="a")
     assert tries == (False, False, False, True)
+
+
+def saying(text):
+    """A constraint that allows one text stands in for a model that was trained to write it."""
+    return {"structured_outputs": {"choice": [text]}, "chat_template_kwargs": {"think": False}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_stop_strings_pass_over_a_thought(chat_server, stream):
+    def parts(text):
+        body = saying(text) | {"messages": HELLO, "stop": ["\n\n"]}
+        if stream:
+            deltas = [c["choices"][0]["delta"] for c in chat_server.stream(CHAT, **body)[:-1]]
+        else:
+            deltas = [chat_server.chat(**body)["message"]]
+        return ["".join(d.get(key, "") for d in deltas) for key in ("reasoning", "content")]
+
+    assert parts("<think>\n\na\n\nb</think>\n\nc\nd\n\ne") == ["a\n\nb", "c\nd"]
+    assert parts("<th\n\ne") == ["", "<th"]
+    assert parts("\n\ne") == ["", ""]
+    assert parts("<th") == ["", "<th"]
+
+
+@pytest.mark.parametrize("form", [{}, {"structured_outputs": {"regex": "a{9}"}}], ids=str)
+def test_a_budget_ends_the_thought(chat_server, form):
+    body = {"chat_template_kwargs": {"think": True}, "logit_bias": {ord("a"): 100}, "max_tokens": 9}
+    for fields, thought in [({"thinking_token_budget": 5}, 5), ({"reasoning_effort": "none"}, 0)]:
+        message = chat_server.chat(HELLO, **body, **form, **fields)["message"]
+        assert (message.get("reasoning", ""), message["content"]) == (
+            "a" * thought,
+            "a" * (8 - thought),
+        )
+
+
+def test_allowed_tools_and_refusal_parts(chat_server):
+    subset = {"mode": "required", "tools": [{"type": "function", "function": {"name": "time"}}]}
+    body = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": subset}}
+    body |= {"chat_template_kwargs": {"think": False}, "return_token_ids": True, "seed": 0}
+    refused = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No way"}]}
+    choice = chat_server.chat([*HELLO, refused, *HELLO], reasoning_effort="high", **body)
+    assert {call["function"]["name"] for call in choice["message"]["tool_calls"]} == {"time"}
+    prompt = bytes(token for token in choice["prompt_token_ids"] if token < 256)
+    assert b"heat" in prompt
+    assert b"No way" in prompt
+
+
+def test_tools_are_refused_if_their_calls_could_not_be_read(chat_folder):
+    source = template(("", "@@ {{ f.name }} ~ {{ f.arguments | tojson }}", "", ""))
+    settings = EngineSettings(chat_template=source)
+    service = Mock(tokenizer=Tokenizer.load(chat_folder), settings=settings)
+    with pytest.raises(RequestError, match="cannot read"):
+        asyncio.run(prepare_chat(service, Conversation([Message("user")], [Tool("a")]), Options()))
+
+
+def test_allowed_token_ids_and_bad_words(chat_server):
+    def text(**fields):
+        body = {"max_tokens": 60, "seed": 0, "allowed_token_ids": list(b"abc")} | fields
+        chat = chat_server.chat(HELLO, **body)["message"]["content"]
+        return chat + " " + chat_server.choice(prompt="a", **body)["text"]
+
+    assert set(text()) == set("abc ")
+    assert "ab" in text()
+    without = text(bad_words=["ab", "c"], temperature=2)
+    assert (set(without), "ab" in without) == (set("ab "), False)
+    assert set(text(structured_outputs={"regex": "[a-b1-9]+"}, allowed_token_ids=[97, 99])) == set(
+        "a "
+    )
+    for fields in [{"allowed_token_ids": [10**6]}, {"allowed_token_ids": [97], "bad_words": ["a"]}]:
+        error = refusal(chat_server.http.post(CHAT, json={"messages": HELLO} | fields))
+        assert error["param"] == "allowed_token_ids"
+
+
+def test_prompt_logprobs_are_those_of_transformers(chat_server, chat_folder):
+    body = {"prompt_logprobs": 2, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    body |= {"return_token_ids": True}
+    chat = chat_server.http.post(CHAT, json=body | {"messages": HELLO, "logprobs": True}).json()
+    ids, (entry,) = chat["prompt_token_ids"], chat["choices"][0]["logprobs"]["content"]
+    (token,) = chat["choices"][0]["token_ids"]
+    assert (entry["token"], entry["top_logprobs"]) == (f"token_id:{token}", [])
+    assert (
+        chat_server.stream(CHAT, messages=HELLO, max_tokens=1, return_token_ids=True)[0][
+            "prompt_token_ids"
+        ]
+        == ids
+    )
+
+    plain = chat_server.choice(prompt=ids, logprobs=0, **body)
+    assert plain["prompt_logprobs"] == chat["prompt_logprobs"]
+    assert [list(top) for top in plain["logprobs"]["top_logprobs"]] == [
+        [f"token_id:{plain['token_ids'][0]}"]
+    ]
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat_folder)
+    logprobs = model(torch.tensor([ids])).logits[0].log_softmax(1)[:, : tiny.VOCAB + 4].tolist()
+    assert chat["prompt_logprobs"][0] is None
+    for token, entry, row in zip(ids[1:], chat["prompt_logprobs"][1:], logprobs[:-1], strict=True):
+        order = sorted(range(len(row)), key=lambda other: -row[other])
+        assert {int(other) for other in entry} == {token, *order[:2]}
+        for other, fields in entry.items():
+            assert fields["rank"] == order.index(int(other)) + 1
+            assert fields["logprob"] == pytest.approx(row[int(other)], abs=1e-4)

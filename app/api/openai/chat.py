@@ -25,7 +25,7 @@ class ChatRequest(GenerationRequest, ConversationFields):
         *GenerationRequest.unsupported,
         *ConversationFields.unsupported,
         *("audio", "echo", "include_reasoning", "suffix"),
-        *("thinking_token_budget", "tool_prompt", "verbosity", "web_search_options"),
+        *("tool_prompt", "verbosity", "web_search_options"),
     )
 
     _chat: Chat  # from `prepare` on
@@ -43,12 +43,17 @@ class ChatRequest(GenerationRequest, ConversationFields):
         return [chat.prompt], chat.options
 
     def envelope(self, service: Service, generation: Generation) -> Envelope:
-        render = MessageRenderer(
-            self._chat,
-            service.tokenizer,
-            stream=self.stream,
-            logprobs=self.logprobs,
-            token_ids=self.return_token_ids,
-        )
+        render = self.renderer(service, self._chat)
         kind = "chat.completion.chunk" if self.stream else "chat.completion"
-        return ChatEnvelope(self._chat, generation, kind, service.name, render)
+        return ChatEnvelope(generation, kind, service.name, render)
+
+    def renderer(self, service: Service, chat: Chat) -> MessageRenderer:
+        return MessageRenderer(
+            chat,
+            service.tokenizer.pieces,
+            stream=self.stream,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+            token_ids=self.return_token_ids,
+            tokens_as_ids=self.return_tokens_as_token_ids,
+        )

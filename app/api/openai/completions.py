@@ -16,6 +16,7 @@ from ...text.detokenizer import Detokenizer
 from ...text.tokenizer import Tokenizer
 from ..http.body import Json, expecting
 from .envelope import Envelope
+from .logprobs import prompt_logprobs, token_label
 from .schemas import GenerationRequest, TokenIds
 
 _MAX_PROMPT_TOKENS = 2**22
@@ -79,7 +80,9 @@ class ChoiceRenderer:
 
     def __init__(self, body: CompletionRequest, tokenizer: Tokenizer) -> None:
         self._echo, self._return_ids = body.echo, body.return_token_ids
-        self._with_logprobs = body.logprobs is not None
+        self._with_logprobs, self._top_count = body.logprobs is not None, body.logprobs
+        self._prompt_logprobs = body.prompt_logprobs
+        self._label = token_label(tokenizer.pieces, body.return_tokens_as_token_ids)
         self._tokenizer, self._add_special_tokens = tokenizer, body.add_special_tokens
         self._echo_lengths: dict[Choice, int] = {}
         self._last_echo: tuple[Prompt, tuple[str, list[int]]] | None = None
@@ -93,6 +96,8 @@ class ChoiceRenderer:
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
         }
+        if (top := self._prompt_logprobs) is not None:
+            entry["prompt_logprobs"] = prompt_logprobs(choice, self._tokenizer.pieces, top)
         if self._return_ids:
             entry["token_ids"] = delta.token_ids
             entry["prompt_token_ids"] = choice.prompt.token_ids if delta.first else None
@@ -137,7 +142,7 @@ class ChoiceRenderer:
             tokens = choice.prompt.token_ids + tokens
             entries = [None, *(choice.seq.prompt_logprobs or ()), *entries]
         return {
-            "tokens": [self._tokenizer.pieces.label(token) for token in tokens],
+            "tokens": list(map(self._label, tokens)),
             "token_logprobs": [entry and entry.chosen for entry in entries],
             "top_logprobs": [e and self._top(t, e) for t, e in zip(tokens, entries, strict=True)],
             "text_offset": echo_offsets + [shift + offset for offset in delta.offsets],
@@ -145,9 +150,9 @@ class ChoiceRenderer:
 
     def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
         """The likeliest tokens, and the chosen one. Of two that print alike, one shows its id."""
-        label = self._tokenizer.pieces.label
+        label = self._label
         own, top = label(token), dict[str, float]()
-        for other, value in zip(entry.top_ids, entry.top_values, strict=True):
+        for other, value in zip(entry.top_ids[: self._top_count], entry.top_values, strict=False):
             name = label(other)
             taken = other != token and (name == own or name in top)
             top[f"token_id:{other}" if taken else name] = value

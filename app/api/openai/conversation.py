@@ -115,6 +115,7 @@ class ConversationFields(Schema):
     ] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1)] = -1
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -128,12 +129,15 @@ class ConversationFields(Schema):
     )
 
     def conversation(self, answer_format: Constraint | None = None) -> chat.Conversation:
+        budget = self.thinking_token_budget
         return chat.Conversation(
             messages=[message.translated() for message in self.messages],
             tools=[tool.translated() for tool in self.tools],
             tool_choice=self._tool_choice(),
             answer_format=answer_format,
-            thinking=chat.Thinking(effort=self.reasoning_effort),
+            thinking=chat.Thinking(
+                effort=self.reasoning_effort, budget=budget if budget >= 0 else None
+            ),
             ending=self._ending(),
             template_variables=self.chat_template_kwargs,
             add_special_tokens=self.add_special_tokens,

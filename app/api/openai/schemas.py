@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field, StrictInt
 
 from ...errors import RequestError
 from ...generation.generation import Generation
-from ...generation.options import MAX_CHOICES, MAX_STOP_STRINGS, Options
+from ...generation.options import MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_STRINGS, Options
 from ...generation.prompts import Prompt, Truncation
 from ...generation.service import Service
-from ...protocol import MAX_LISTED_TOKENS
+from ...protocol import MAX_LISTED_TOKENS, MAX_TOP_LOGPROBS
 from ...text.constraints import Constraint
 from ..http.body import Schema
 from .envelope import Envelope, StreamOptions
@@ -67,6 +67,10 @@ class GenerationRequest(Schema):
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_check_length)
     ] = Field(default_factory=dict)
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=2**19)] | None = None
+    bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=256)]] = Field(
+        default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True
+    )
 
     stop: StopStrings = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
@@ -78,13 +82,13 @@ class GenerationRequest(Schema):
     truncation_side: Side = "left"
     cache_salt: Salt = ""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
     response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
     structured_outputs: StructuredOutputs | None = None
 
     unsupported: ClassVar[tuple[str, ...]] = (
-        "allowed_token_ids",
-        "bad_words",
         "grammar",
         "guided_choice",
         "guided_grammar",
@@ -95,9 +99,7 @@ class GenerationRequest(Schema):
         "logits_processors",
         "logprob_token_ids",
         "prompt_embeds",
-        "prompt_logprobs",
         "repetition_detection",
-        "return_tokens_as_token_ids",
         "structural_tag",
         "use_beam_search",
     )
@@ -127,6 +129,11 @@ class GenerationRequest(Schema):
         """The arguments are what differs from route to route."""
         if self.stream and (self.best_of or self.n) > self.n:
             raise RequestError("best_of cannot be streamed: the best is known last.", "best_of")
+        if self.prompt_logprobs is not None:
+            if self.stream:
+                raise RequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+            # One count serves both, and each list is cut to its own length for the reply.
+            logprobs, prompt_logprobs = max(logprobs or 0, self.prompt_logprobs), True
         newer = self.max_completion_tokens
         return Options(
             max_tokens=self.max_tokens if newer is None else newer,
@@ -144,6 +151,8 @@ class GenerationRequest(Schema):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=self.logit_bias,
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,

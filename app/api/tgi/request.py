@@ -1,6 +1,5 @@
 """The request of TGI's generation routes."""
 
-import secrets
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -42,7 +41,7 @@ class TgiGrammar(Schema):
 class Parameters(Schema):
     max_new_tokens: Positive | None = None
     best_of: Choices = 1
-    seed: Seed = Field(default_factory=lambda: secrets.randbits(53))  # exact in JavaScript too
+    seed: Seed | None = None
     do_sample: bool = False
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Positive | None = None
@@ -85,6 +84,8 @@ class TgiRequest(Schema):
         temperature = given.temperature if given.samples else 0.0
         if temperature is None:
             temperature = service.defaults.sampling["temperature"] or 1.0
+        if given.seed is None:
+            given.seed = service.seeds.getrandbits(53)  # exact in JavaScript too
         scored = stream or given.details or given.decoder_input_details or given.best_of > 1
         options = Options(
             max_tokens=given.max_new_tokens,

@@ -13,7 +13,7 @@ from ...generation.options import MAX_CHOICES, MAX_STOP_STRINGS
 from ...text.tokenizer import Tokenizer
 from ..http.body import Json, documented, read_body
 from ..http.large_json import large_json_response
-from ..http.lifetime import service_of, start_generation
+from ..http.lifetime import service_of, settings_of, start_generation
 from ..http.responses import EventStream, event, json_response
 from .request import TgiRequest
 
@@ -49,7 +49,11 @@ async def info(request: Request) -> Response:
     """The model and the limits."""
     service = service_of(request)
     ready, settings, folder = service.info, service.settings, service.folder
-    decoder_only = ready.decoder_start is None
+    decoder_only, flags = ready.decoder_start is None, settings_of(request)
+
+    def lower(flag: int | None, own: int) -> int:
+        return own if flag is None else min(flag, own)
+
     return json_response(
         {
             "model_id": service.name,
@@ -57,12 +61,14 @@ async def info(request: Request) -> Response:
             "model_dtype": ready.dtype,
             "model_device_type": ready.device,
             "model_pipeline_tag": "text-generation" if decoder_only else "text2text-generation",
-            "max_concurrent_requests": settings.max_num_seqs + settings.max_waiting_requests,
-            "max_best_of": MAX_CHOICES,
-            "max_stop_sequences": MAX_STOP_STRINGS,
-            "max_input_tokens": ready.max_model_len - decoder_only,
+            "max_concurrent_requests": lower(
+                flags.max_concurrent_requests, settings.max_num_seqs + settings.max_waiting_requests
+            ),
+            "max_best_of": lower(flags.max_best_of, MAX_CHOICES),
+            "max_stop_sequences": lower(flags.max_stop_sequences, MAX_STOP_STRINGS),
+            "max_input_tokens": lower(flags.max_input_tokens, ready.max_model_len - decoder_only),
             "max_total_tokens": ready.max_model_len,
-            "max_client_batch_size": MAX_CHOICES,
+            "max_client_batch_size": lower(flags.max_client_batch_size, MAX_CHOICES),
             "validation_workers": 1,
             "router": "tailrace",
             "version": _VERSION,

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from json.encoder import encode_basestring
 from typing import Any, Protocol
 
 from ...text import constraints
@@ -56,19 +57,19 @@ def copy_object(scanner: Scanner, sink: Sink, depth: int = 0) -> Reading[str | N
 
     Returns the braces that were forgotten, or None if the text ends first.
     """
-    quoted = escaped = False
+    quoted = after_backslash = False
     while True:
         text, start = scanner.text, scanner.at
         at, missing = start, None
         while at < len(text) and missing is None:
-            if escaped:
-                at, escaped = at + 1, False
+            if after_backslash:
+                at, after_backslash = at + 1, False
             elif not (found := (_IN_STRING if quoted else _BETWEEN_STRINGS).search(text, at)):
                 at = len(text)
             elif found[0] == "<":
                 at, missing = found.start(), "}" * depth
             else:
-                at, escaped = found.end(), found[0] == "\\"
+                at, after_backslash = found.end(), found[0] == "\\"
                 quoted ^= found[0] == '"'
                 depth += (found[0] == "{") - (found[0] == "}")
                 missing = None if depth else ""
@@ -77,6 +78,11 @@ def copy_object(scanner: Scanner, sink: Sink, depth: int = 0) -> Reading[str | N
         if missing is not None or scanner.ended:
             return missing
         yield
+
+
+def escaped(text: str) -> str:
+    """As it stands inside a JSON string."""
+    return encode_basestring(text)[1:-1]
 
 
 def to_json(value: object) -> str:

@@ -2,56 +2,68 @@
 
 import json
 import operator
+import re
 from collections.abc import Collection
 from itertools import takewhile
 
 from ...text.tokenizer import Tokenizer
 from ..conversation import Tool
+from ..events import CallStart
 from ..probes import CALL, TOOL, Traits
 from .format import ReplyFormat
+from .harmony import ANALYSIS, HARMONY, HarmonyFormat
 from .known import CALLS, COMMON, HERMES, THINK, THOUGHTS
 from .parser import Expected, ReplyParser
-from .syntax import CallSyntax
+from .syntax import CallSyntax, fill
+
+_TAGS = re.compile(r"<[^\s<>{]+>?|\[[A-Z_]+\]|```json")
 
 
 def detect_format(source: str, traits: Traits, tokenizer: Tokenizer) -> ReplyFormat:
     added = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+    if "<|channel|>" in source and "<|message|>" in source:
+        markers = *ANALYSIS.markers, *HARMONY.markers
+        return HarmonyFormat(ANALYSIS, True, HARMONY, _special_ids(markers, tokenizer))
     shown = next((thought for thought in THOUGHTS if thought.end in source), None)
     thought = shown or next((thought for thought in THOUGHTS if thought.end in added), THINK)
-    calls = _written(traits) if traits.shows_calls else _mentioned(source, added)
+    calls = _written(traits) if traits.call_form else _mentioned(source, added)
+    markers = tuple(m for part in (thought, THINK, calls, *COMMON) if part for m in part.markers)
+    return ReplyFormat(thought, shown is not None, calls, _special_ids(markers, tokenizer))
 
-    markers = [thought.start, thought.end, THINK.start, THINK.end]
-    markers += [marker for syntax in (calls, *COMMON) if syntax for marker in syntax.markers]
+
+def _special_ids(markers: tuple[str, ...], tokenizer: Tokenizer) -> dict[str, int]:
     joined = "\0".join(markers)
     special = {str(tokenizer.backend.id_to_token(token)): token for token in tokenizer.special_ids}
-    used = {text: token for text, token in special.items() if text in joined}
-    return ReplyFormat(thought, shown is not None, calls, used)
+    return {text: token for text, token in special.items() if text in joined}
 
 
 def _written(traits: Traits) -> CallSyntax | None:
     """Of the syntaxes that give the template's call back, the one that explains most of it."""
     sample, fits = traits.call_sample, []
-    same = takewhile(bool, map(operator.eq, sample, traits.new_turn_sample))
-    turn = sum(same)  # where the assistant's own text begins
-    tools = {TOOL["name"]: Tool(**TOOL)}
+    turn = sum(takewhile(bool, map(operator.eq, sample, traits.new_turn_sample)))
+    turn = len(sample) - len(sample[turn:].lstrip())  # where the assistant's own text begins
     for rank, syntax in enumerate(CALLS):
-        starts = [sample.find(opener) for opener in syntax.openers] + [turn] * bool(syntax.bare)
-        for start in filter((0).__le__, starts):
-            parser = ReplyParser(Expected([THINK], [syntax], tools))
-            parser.feed(sample[start:], last=True)
-            if parser.calls and _parsed(parser.calls[0].arguments) == CALL["arguments"]:
-                exact = syntax.write([(CALL["name"], CALL["arguments"])]) in sample
-                fits.append((not exact, start, rank))
+        openers = re.finditer("|".join(map(re.escape, syntax.openers)), sample)
+        starts = [found.start() for found in openers] + [turn] * bool(syntax.bare)
+        if starts := [start for start in starts if _gives_call(syntax, sample[start:])]:
+            own = re.escape(syntax.write([(CALL["name"], CALL["arguments"])]))
+            exact = re.search(own.replace(fill("{id}", "", 0), r"\w+"), sample)
+            fits.append((min(starts), not exact, rank))
     return CALLS[min(fits)[2]] if fits else None
+
+
+def _gives_call(syntax: CallSyntax, text: str) -> bool:
+    parser = ReplyParser(Expected([THINK], [syntax], {TOOL["name"]: Tool(**TOOL)}))
+    first = next(iter(parser.feed(text, last=True)), None)
+    return isinstance(first, CallStart) and _parsed(parser.calls[0].arguments) == CALL["arguments"]
 
 
 def _mentioned(source: str, added_tokens: Collection[str]) -> CallSyntax:
     """A template that writes no calls may still ask for them, or the vocabulary have a marker."""
-    for place in source, added_tokens:
-        for syntax in CALLS:
-            if syntax.openers[0] in place and syntax.openers[0][0] in "<[":
-                return syntax
-    return HERMES
+    marked = {s: _TAGS.findall(s.start + s.head) for s in CALLS if s.openers[0][0] in "<["}
+    if asked := [s for s, tags in marked.items() if all(tag in source for tag in tags)]:
+        return max(asked, key=lambda syntax: len(marked[syntax]))
+    return next((syntax for syntax in marked if syntax.openers[0] in added_tokens), HERMES)
 
 
 def _parsed(text: str) -> object:

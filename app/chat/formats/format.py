@@ -1,12 +1,13 @@
 """One model's way of writing replies: it reads them, and gives the grammar that forces them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ...text import constraints
 from ...text.constraints import Constraint
 from ..conversation import Tool
+from .known import HERMES
 from .parser import Expected, ReplyParser
 from .rules import ANY_TEXT, Rules, escape
 from .syntax import CallSyntax, ThoughtSyntax
@@ -40,7 +41,7 @@ class ReplyFormat:
 
     def markers(self, expected: Expected) -> list[str]:
         """The special tokens that the parser must see in the text."""
-        read = [marker for thought in expected.thoughts for marker in (thought.start, thought.end)]
+        read = [marker for thought in expected.thoughts for marker in thought.markers]
         joined = "\0".join(read + [m for syntax in expected.syntaxes for m in syntax.markers])
         return [token for token in self.special_ids if token in joined]
 
@@ -54,8 +55,11 @@ class ReplyFormat:
     def _grammar(self, demands: Demands) -> str:
         rules = Rules(self.special_ids)
         start = rules.text(self.thought.start)
-        thought = f"{rules.through(self.thought.end)} {_NEW_LINES}"
+        after = rules.text(self.thought.after) if self.thought.after else _NEW_LINES
+        thought = f"{rules.through(self.thought.end)} {after}"
         body = rules.add(self._body(rules, demands))
+        if not demands.forced and (wrappers := " | ".join(map(rules.text, self.thought.wrappers))):
+            body = f"({wrappers})? {body} ({wrappers})?"
         if demands.in_thought:
             return rules.grammar(f"{thought} {body}")
         return rules.grammar(f"({start} {thought})? {body}" if demands.may_think else body)
@@ -64,37 +68,43 @@ class ReplyFormat:
         if not self.calls or not demands.tools:
             assert demands.answer
             return demands.answer.write()
-        calls = _CallGrammar(rules, self.calls, demands)
+        calls = CallGrammar(rules, self.calls, demands)
         if demands.forced:
             return calls.run(with_start=not self.calls.bare)
         if demands.answer:  # without its marker, a call could not be told from an answer in JSON
             return f"{rules.add(demands.answer.write())} | {calls.run(with_start=True)}"
-        return calls.within_text()
+        # Models of many families slip into Hermes's syntax, as Granite does.
+        runs = [calls.opened_in_text()]
+        if HERMES.openers[0] not in self.calls.openers:
+            runs.append(CallGrammar(rules, HERMES, demands).opened_in_text())
+        run, text = rules.add(" | ".join(runs)), rules.terminal(ANY_TEXT)
+        mixed = f"{run}* {text}" if demands.parallel else f"{run} | {text}"
+        return " | ".join([mixed, *calls.unmarked()])
 
 
-class _CallGrammar:
+class CallGrammar:
     def __init__(self, rules: Rules, syntax: CallSyntax, demands: Demands) -> None:
         self._rules, self._syntax, self._demands = rules, syntax, demands
         self._arguments = {name: self._arguments_of(tool) for name, tool in demands.tools.items()}
 
     def run(self, with_start: bool) -> str:
         """One call or more."""
-        return self._run_after("" if with_start else self._syntax.start)
+        return self._run_after("" if with_start else self._syntax.optional)
 
-    def within_text(self) -> str:
-        """Any text, in which a call that has been opened must be finished properly."""
-        rules, syntax = self._rules, self._syntax
-        opener, text = syntax.openers[0], rules.terminal(ANY_TEXT)
-        lead = (syntax.start + syntax.head).partition(opener)[0]
-        runs = f"{rules.through(opener)} {self._run_after(lead + opener)}"
-        choices = [f"({runs})* {text}" if self._demands.parallel else f"{runs} | {text}"]
-        if syntax.bare:  # the head is one lexeme, so that it is told from text only at its end
-            for name, arguments in self._arguments.items():
-                words = syntax.head.replace("{name}", name).split()
-                head = "".join(r"\s*" + escape(word) for word in words)
-                begun = rules.add(constraints.regex(head), "[lazy]")
-                choices.append(f'{begun} " "? {arguments} {self._rest()}')
-        return " | ".join(choices)
+    def opened_in_text(self) -> str:
+        """Any text up to a marker, after which the calls must be finished properly."""
+        opener = self._syntax.openers[0]
+        lead = (self._syntax.start + self._syntax.head).partition(opener)[0]
+        return f"{self._rules.through(opener)} {self._run_after(lead + opener)}"
+
+    def unmarked(self) -> Iterator[str]:
+        """Such a call's head is one lexeme, so that it is told from text only at its end."""
+        syntax = self._syntax
+        first = (syntax.start + syntax.head).removeprefix(syntax.optional)
+        for name, arguments in self._arguments.items() if syntax.bare else ():
+            words = first.replace("{name}", name).split()
+            head = constraints.regex("".join(r"\s*" + escape(word) for word in words))
+            yield f'{self._rules.add(head, "[lazy]")} " "? {arguments} {self._rest()}'
 
     def _run_after(self, written: str) -> str:
         first = (self._syntax.start + self._syntax.head).removeprefix(written)
@@ -104,7 +114,7 @@ class _CallGrammar:
         """From the end of the first call's arguments."""
         rules, syntax = self._rules, self._syntax
         tail, end = rules.text(syntax.tail), rules.text(syntax.end)
-        if not self._demands.parallel:
+        if not self._demands.parallel or syntax.between is None:
             return f"{tail} {end}"
         return f"{tail} ({rules.text(syntax.between)} {self._call(syntax.head)} {tail})* {end}"
 

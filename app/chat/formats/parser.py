@@ -5,6 +5,7 @@ import random
 import re
 import string
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -24,6 +25,7 @@ _NAME_FIRST = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
+_BARE_START = re.compile(r"\{\s*+.|\[\s*+[\w.:/-]*+.", re.DOTALL)
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
@@ -44,17 +46,23 @@ class ReplyParser:
 
     def __init__(self, expected: Expected) -> None:
         self.calls: list[Call] = []
+        self.thinking = False
+        self.answer_at: int | None = None
         self._expected, self._scanner = expected, Scanner()
         self._syntaxes = expected.syntaxes if expected.tools else ()
         self._openers = tuple(opener for syntax in self._syntaxes for opener in syntax.openers)
+        own = expected.thoughts[0]
+        self._markers = (*self._openers, *own.wrappers, *[own.start] * own.recurs)
         self._events: list[Event] = []
         self._space: list[str] = []  # held back, since none is kept before a call
         self._has_text = False
+        self._reread = False  # text is read again only once, so that time stays linear
         self._ids: set[str] = set()
         self._reading = self._read()
 
-    def feed(self, text: str, last: bool) -> list[Event]:
-        self._scanner.add(text, last)
+    def feed(self, text: str, last: bool, cut: bool = False) -> list[Event]:
+        """`cut` says that the model did not choose to end here."""
+        self._scanner.add(text, last, cut)
         next(self._reading, None)
         events, self._events = self._events, []
         return events if len(events) < 2 else _joined(events)
@@ -65,27 +73,59 @@ class ReplyParser:
 
     def _thought(self) -> Reading[None]:
         scanner, thoughts = self._scanner, self._expected.thoughts
+        self.thinking = self._expected.in_thought
         space = yield from scanner.space()
         start = yield from scanner.take(*(thought.start for thought in thoughts))
-        if not start and not self._expected.in_thought:
+        # A model whose prompt has no thought, or a closed one, may close it all the same.
+        if not start and not self.thinking and not (yield from scanner.peek(thoughts[0].end)):
             self._space.append(space)
-            return
-        end = next((thought for thought in thoughts if thought.start == start), thoughts[0]).end
-        yield from scanner.space()
-        yield from scanner.until((end,), self._add_thought)
-        yield from scanner.take(end)
-        yield from scanner.space()
+            return self._begin_answer(0)
+        yield from self._rest_of_thought(
+            next((t for t in thoughts if t.start == start), thoughts[0])
+        )
+        self._begin_answer(scanner.position)
+
+    def _rest_of_thought(self, thought: ThoughtSyntax) -> Reading[None]:
+        """Models draft calls in a thought, and also call without closing it. Its end decides."""
+        scanner, own = self._scanner, () if self._reread else self._syntaxes[:1]
+        self.thinking = True
         self._space.clear()
+        yield from scanner.space()
+        markers = (thought.end, *(own[0].openers if own else ()))
+        while (marker := (yield from scanner.until(markers, self._add_thought))) in markers[1:]:
+            if not (yield from scanner.match(own[0].call)):
+                self._add_thought(scanner.advance(len(marker or "")))
+                continue
+            held: list[str] = []
+            if not (yield from scanner.until(markers[:1], held.append)) and not scanner.cut:
+                scanner.put_back("".join(held))
+                self._reread = True
+                break
+            self._add_thought("".join(held))
+        self.thinking = False
+        self._space.clear()
+        yield from scanner.take(thought.end)
+        yield from scanner.space()
+
+    def _begin_answer(self, position: int) -> None:
+        if self.answer_at is None:
+            self.answer_at = position
 
     def _answer(self) -> Reading[None]:
-        scanner = self._scanner
+        scanner, thought = self._scanner, self._expected.thoughts[0]
         for syntax in self._syntaxes:
             first = not self.calls and not self._has_text
             if first and syntax.bare and (yield from scanner.peek(syntax.bare)):
-                yield from self._calls([syntax], bare=True)
-        while opener := (yield from scanner.until(self._openers, self._add_text)):
-            if not (yield from self._calls([s for s in self._syntaxes if opener in s.openers])):
-                self._add_text(scanner.advance(len(opener)))
+                begun = yield from scanner.match(_BARE_START)  # most text need not wait longer
+                if begun and begun[0][-1] in '"(':
+                    yield from self._calls([syntax], bare=True)
+        while marker := (yield from scanner.until(self._markers, self._add_text)):
+            if marker not in self._openers:
+                scanner.advance(len(marker))
+                if marker == thought.start:
+                    yield from self._rest_of_thought(thought)
+            elif not (yield from self._calls([s for s in self._syntaxes if marker in s.openers])):
+                self._add_text(scanner.advance(len(marker)))
         if self._space and not self.calls and (space := "".join(self._space)):
             self._events.append(Text(space))
 
@@ -151,6 +191,9 @@ class ReplyParser:
             self._add_arguments(piece)
 
         complete = yield from syntax.arguments.read(self._scanner, tool.schema, add)
+        if not complete and not self._scanner.cut and (missing := _braces_for("".join(pieces))):
+            add(missing)
+            complete = True
         self._end_call(Call(call_id, tool.name, "".join(pieces), complete))
 
     @property
@@ -182,7 +225,7 @@ class ReplyParser:
             self._events.append(Thought(shown))
 
     def _add_text(self, text: str) -> None:
-        if self._openers:
+        if self._markers:
             text = self._without_last_space(text)
         elif self._space:
             text, self._space = "".join(self._space) + text, []
@@ -204,6 +247,15 @@ class ReplyParser:
 def _any_call(*syntaxes: CallSyntax) -> re.Pattern[str]:
     unnamed = (re.sub(r"\?P<\w+>", "?:", syntax.call.pattern) for syntax in syntaxes)
     return re.compile("|".join(unnamed))
+
+
+def _braces_for(arguments: str) -> str:
+    """Those that a model forgot before it ended its turn, if nothing else is missing."""
+    for count in range(1, 4):
+        with suppress(ValueError, RecursionError):
+            json.loads(arguments + "}" * count)
+            return "}" * count
+    return ""
 
 
 def _whole_call(text: str, tools: Collection[str], bare: bool) -> tuple[str, str] | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from ...text.constraints import literal, regex
+from ...text.constraints import MAX_GRAMMAR_BYTES, literal, regex
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -15,6 +15,7 @@ class Rules:
         spellings = map(re.escape, sorted(special_ids, key=len, reverse=True))
         self._special = re.compile(f"({'|'.join(spellings) or '(?!)'})")
         self._lines: list[str] = []
+        self._size = 0
         self._names: dict[tuple[str, str], str] = {}
 
     def grammar(self, expression: str) -> str:
@@ -34,12 +35,20 @@ class Rules:
         return f"rule_{len(self._lines)}"
 
     def define(self, name: str, expression: str, attributes: str = "") -> None:
+        self.charge(len(expression))
         self._lines[int(name.removeprefix("rule_")) - 1] = f"{name}{attributes}: {expression}"
+
+    def charge(self, size: int) -> None:
+        """References let a small schema stand for a huge grammar, so stop early."""
+        self._size += size
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise ValueError("it is too complex")
 
     def terminal(self, expression: str) -> str:
         """Only a terminal may combine patterns with & and ~."""
         if (key := (expression, "terminal")) not in self._names:
             self._names[key] = name = f"TERMINAL_{len(self._lines)}"
+            self.charge(len(expression))
             self._lines.append(f"{name}: {expression}")
         return self._names[key]
 

@@ -14,11 +14,23 @@ _SPACE = re.compile(r"\s*")
 
 
 class Scanner:
-    def __init__(self, text: str = "", ended: bool = False) -> None:
-        self.text, self.at, self.ended = text, 0, ended
+    def __init__(self) -> None:
+        self.text, self.at, self._dropped = "", 0, 0
+        self.ended = False
+        self.cut = False  # it was ended for the model, by a limit or a stop string
 
-    def add(self, piece: str, last: bool) -> None:
-        self.text, self.at, self.ended = self.text[self.at :] + piece, 0, last
+    def add(self, piece: str, last: bool, cut: bool) -> None:
+        self._dropped += self.at
+        self.text, self.at, self.ended, self.cut = self.text[self.at :] + piece, 0, last, cut
+
+    def put_back(self, text: str) -> None:
+        """The last text that was passed."""
+        self._dropped += self.at - len(text)
+        self.text, self.at = text + self.text[self.at :], 0
+
+    @property
+    def position(self) -> int:
+        return self._dropped + self.at
 
     @property
     def exhausted(self) -> bool:

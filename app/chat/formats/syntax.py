@@ -9,18 +9,28 @@ from typing import Any
 from ..conversation import TOOL_NAME
 from .arguments import Arguments, JsonArguments
 
-_FIELDS = {"{name}": f"(?P<name>{TOOL_NAME}?)", "{id}": r"(?P<id>[\w-]*)", "{index}": r"\d+"}
+_FIELDS = {
+    "{name}": f"(?P<name>{TOOL_NAME}?)",
+    "{id}": r"(?P<id>[\w-]*)",
+    "{index}": r"\d+",
+    "{key}": r'(?P<key>[^<>"=\n]{1,128}?)',
+    "{string}": "(?P<string>true|false)",
+}
 # A field, a marker such as <tag> or [TAG], a word, or any other character.
-_WORD = re.compile(r"\{(?:name|id|index)\}|<[^\s<>{]*>?|\[[A-Z_]+\]|\w+|\S")
+_WORD = re.compile(r"\{(?:name|id|index|key|string)\}|<[^\s<>{]*>?|\[[A-Z_]+\]|\w+|\S")
 
 
 @dataclass(frozen=True)
 class ThoughtSyntax:
     start: str
     end: str
-    # Markers around the answer that follows, which are no part of it.
-    answer_start: str = ""
-    answer_end: str = ""
+    after: str = ""  # what a grammar puts between the thought and the answer
+    wrappers: tuple[str, ...] = ()  # markers around the answer, which are no part of it
+    recurs: bool = False  # another thought may come in the middle of the answer
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.start, self.end, self.after, *self.wrappers
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,24 +46,31 @@ class CallSyntax:
     arguments: Arguments = field(default_factory=JsonArguments)
     tail: str = ""
     start: str = ""
-    between: str = ""
+    between: str | None = ""  # None if a reply has only one call
     end: str = ""
     other_heads: tuple[str, ...] = ()  # read, but never written
+    other_closers: tuple[str, ...] = ()
     bare: str = ""  # calls that begin the reply with this character need no `start`
     objects: bool = False  # a call is a JSON object, whose keys may come in any order
-    history_id: str = ""  # how the ids of past calls must look, where the template copies them
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         written = (
             fill(self.head, name, index) + self.arguments.write(arguments) + self.tail
             for index, (name, arguments) in enumerate(calls)
         )
-        return ("" if self.bare else self.start) + self.between.join(written) + self.end
+        return (
+            self.start.removeprefix(self.optional) + (self.between or "").join(written) + self.end
+        )
+
+    @cached_property
+    def optional(self) -> str:
+        """The part of `start` that a reply may begin without."""
+        return self.start.removesuffix(self.bare) if self.bare else ""
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
-        own = self.start, self.head, *self.other_heads, self.tail, self.between, self.end
-        return own + self.arguments.markers
+        own = self.start, self.head, *self.other_heads, self.tail, self.end
+        return own + self.other_closers + self.arguments.markers
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
@@ -65,8 +82,8 @@ class CallSyntax:
     @cached_property
     def closers(self) -> tuple[str, ...]:
         """What may stand after a call's arguments. Models leave out any part of it."""
-        words = _WORD.findall(self.tail + self.between + self.end)
-        return tuple(dict.fromkeys(words + [",", ";", "]"] * self.objects))
+        words = _WORD.findall(self.tail + (self.between or "") + self.end)
+        return tuple(dict.fromkeys([*words, *self.other_closers, *",;]" * self.objects]))
 
     @cached_property
     def closing(self) -> re.Pattern[str]:
@@ -76,23 +93,23 @@ class CallSyntax:
     @cached_property
     def call(self) -> re.Pattern[str]:
         """Everything up to a call's arguments. `field_of` reads a match."""
-        return re.compile(rf"(?:\s*{loosely(self.start)})?{self._heads}")
+        marker = self.start.removesuffix("[").rstrip() if self.objects else self.optional
+        rest = "" if self.objects else self.start.removeprefix(marker)
+        start = rf"(?:\s*{loosely(marker)})?(?:\s*{loosely(rest)})?"
+        if self.objects:  # the keys are read later, and the calls may be in a list
+            return re.compile(
+                rf"{start}\s*(?:{loosely(self.head.partition('{')[0])})?[\s\[]*(?=\{{)"
+            )
+        heads = (
+            re.sub(r"\?P<(name|id)>", rf"?P<\g<1>{at}>", loosely(head))
+            for at, head in enumerate((self.head, *self.other_heads))
+        )
+        return re.compile(rf"{start}\s*(?:{'|'.join(heads)})(?={self.arguments.start})")
 
     @cached_property
     def next_call(self) -> re.Pattern[str]:
         """The same, from the end of the previous call's arguments."""
         return re.compile(self.closing.pattern + self.call.pattern)
-
-    @property
-    def _heads(self) -> str:
-        heads = [loosely(head) for head in (self.head, *self.other_heads)]
-        if self.objects:  # the keys are read later
-            heads = [rf"{loosely(self.head.partition('{')[0])}\s*(?:\[\s*)?"]
-        numbered = (
-            head.replace("?P<name>", f"?P<name{at}>").replace("?P<id>", f"?P<id{at}>")
-            for at, head in enumerate(heads)
-        )
-        return rf"\s*(?:{'|'.join(numbered)})(?={self.arguments.start})"
 
 
 def field_of(match: re.Match[str], name: str) -> str:

@@ -34,6 +34,12 @@ CALLS = {
     "hermes, blank arguments": ('<tool_call>{"name": "time", "arguments": ""}', "", [TIME]),
     "hermes, a brace short": (f"<tool_call>{CALL[:-1]}\n</tool_call>", "", [WEATHER]),
     "hermes, cut short": ("<tool_call>" + CALL[:38], "", [("weather", '{"cit')]),
+    "granite": (
+        f'<tool_call>[{{"arguments": {OSLO}, "name": "weather"}}, {TIME_CALL}]',
+        "",
+        [WEATHER, TIME],
+    ),
+    "llama, in Python": ("[time()]", "", [TIME]),
     "llama": (f'{{"name": "weather", "parameters": {OSLO}}}', "", [WEATHER]),
     "llama, tagged": (f"<|python_tag|>{CALL}; {TIME_CALL}", "", [WEATHER, TIME]),
     "llama, typed": ('{"type": "function", "name": "time", "parameters": {}}', "", [TIME]),
