@@ -7,7 +7,7 @@ from ..experts import ExpertActivation
 
 # These follow the enums in the C files.
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-QUANTIZED_FORMATS = {"int8": 3, "fp8": 4, "int4": 5, "nf4": 6, "fp4": 6, "mxfp4": 6}
+QUANTIZED_FORMATS = {"int8": 3, "fp8": 4, "int4": 5, "nf4": 6, "fp4": 6, "mxfp4": 7}
 ACTIVATIONS: dict[ExpertActivation, int] = {
     "silu": 0,
     "gelu": 1,

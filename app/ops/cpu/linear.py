@@ -94,6 +94,7 @@ class QuantLinear(PackedLinear):
         if kind == "mxfp4" and (exponents := _exponents(scales)) is not None:
             parts["exponents"] = _as_panels(exponents)
         else:
+            kind = "fp4" if kind == "mxfp4" else kind  # the same kernel serves any table
             parts["scales"] = _as_panels(scales)
         if kind in ("int4", "int8"):
             parts["zeros"] = _as_panels(runs.zeros)
@@ -111,7 +112,7 @@ class QuantLinear(PackedLinear):
                 rounds_inputs=matrix.rounds_inputs,
             ),
             **parts,
-            table=code_values(kind, codes.device) if kind in TABLES else None,
+            table=code_values(matrix.kind, codes.device) if kind in TABLES else None,
             order=None if runs.order is None else runs.order.int(),
         )
 

@@ -56,7 +56,7 @@ static Panel panel_of(const Matrix *matrix, long index) {
 }
 
 INLINE floats scales_at(Format format, const Panel *panel, long at) {
-    if (format == TABLE4 && panel->exponents)
+    if (format == MXFP4)
         return larger((floats)(load_bytes(panel->exponents + at) << 23), splat(0x1p-127f));
     // FP8 is read as float16, whose exponent starts lower.
     return load(panel->scales + at) * (format == FP8 ? 256.f : 1.f);
@@ -65,7 +65,7 @@ INLINE floats scales_at(Format format, const Panel *panel, long at) {
 INLINE Scaling scaling_of(Format format, const Panel *panel, long run, int strip) {
     long at = run * PANEL + strip * LANES;
     floats low = scales_at(format, panel, at), high = scales_at(format, panel, at + HALF);
-    if (format == FP8 || format == TABLE4) return (Scaling){{low, high}};
+    if (format != INT4 && format != INT8) return (Scaling){{low, high}};
     return (Scaling){{low, high},
                      {-low * to_floats(load_bytes(panel->zeros + at)),
                       -high * to_floats(load_bytes(panel->zeros + at + HALF))}};
@@ -95,6 +95,9 @@ INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float 
     if (format == TABLE4)
         return (Strip){look_up(table, first) * by.scales.low,
                        look_up(table, first >> 4) * by.scales.high};
+    if (format == MXFP4)
+        return (Strip){scale_mxfp4(table, first, 0, by.scales.low),
+                       scale_mxfp4(table, first, 4, by.scales.high)};
     if (format == INT4) low = to_floats(first & 15), high = to_floats(first >> 4);
     else low = to_floats(first), high = to_floats(load_bytes(codes + at + HALF));
     return (Strip){multiply_add(low, by.scales.low, by.offsets.low),
@@ -260,16 +263,19 @@ TILES(INT8)
 TILES(FP8)
 TILES(INT4)
 TILES(TABLE4)
+TILES(MXFP4)
 
 static void (*const TILES_OF[])(int, Panel *, const float *, float *) = {
-    tiles_FLOAT32, tiles_FLOAT16, tiles_BFLOAT16, tiles_INT8, tiles_FP8, tiles_INT4, tiles_TABLE4,
+    tiles_FLOAT32, tiles_FLOAT16, tiles_BFLOAT16, tiles_INT8,
+    tiles_FP8,     tiles_INT4,    tiles_TABLE4,   tiles_MXFP4,
 };
 
 static void unpack(Format format, const Panel *panel, float *to) {
     if (format == INT8) unpack_panel(INT8, panel, to);
     else if (format == FP8) unpack_panel(FP8, panel, to);
     else if (format == INT4) unpack_panel(INT4, panel, to);
-    else unpack_panel(TABLE4, panel, to);
+    else if (format == TABLE4) unpack_panel(TABLE4, panel, to);
+    else unpack_panel(MXFP4, panel, to);
 }
 
 static void round_to_fp8(float *row, long count) {

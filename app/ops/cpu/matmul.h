@@ -7,7 +7,7 @@
 typedef struct {
     const uint8_t *codes;      // [panel][input][output]
     const float *scales;       // [panel][run][output]
-    const uint8_t *exponents;  // instead of the scales, where those are powers of two
+    const uint8_t *exponents;  // MXFP4's scales, which are powers of two
     const uint8_t *zeros;      // of integer codes
     const float *table;
     const float *bias;       // padded to whole panels

@@ -37,7 +37,7 @@ typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
 
 // How values are stored. Only weights come in the formats after BFLOAT16.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, FP8, INT4, TABLE4 } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, FP8, INT4, TABLE4, MXFP4 } Format;
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
@@ -162,6 +162,19 @@ INLINE floats look_up(const float *table, ints codes) {
 #else
     codes &= 15;
     return (floats){table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]};
+#endif
+}
+
+// `look_up` times `scales`, for MXFP4's table and the codes at bit 0 or 4 of each byte.
+INLINE floats scale_mxfp4(const float *table, ints pairs, int shift, floats scales) {
+#if AVX2
+    // Shuffling bytes is quicker than permuting floats. Each value arrives in a lane's top byte.
+    const __m256i doubled = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
+    words codes = (words)pairs << (24 - shift) & 0x0f000000;
+    return to_floats((ints)_mm256_shuffle_epi8(doubled, (__m256i)codes) >> 24) * (scales * 0.5f);
+#else
+    return look_up(table, pairs >> shift) * scales;
 #endif
 }
 
