@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run the CPU workloads against Tailrace and llama.cpp in turns, and print medians and ratios.
 
-It also measures Tailrace's start-up against importing torch, and its memory against the weights.
+It also measures each server's start-up and memory, and how much of Tailrace's is its own.
 """
 
 import argparse
@@ -26,9 +26,9 @@ MODULES = [
 
 
 def resident_mb(process: psutil.Process) -> float:
-    """Without libraries' code, or the cache, which is the one mapping of about a GiB."""
+    """Without libraries' code, or the cache: the one mapping of a GiB or more, mostly unused."""
     parts = [part for part in process.memory_maps(grouped=False) if ".so" not in part.path]
-    return sum(part.rss for part in parts if abs(part.size - 2**30) > 2**23) / 1e6
+    return sum(p.rss for p in parts if p.size < 2**30 - 2**23 or p.rss > p.size * 0.7) / 1e6
 
 
 def imports_mb(modules: str) -> float:
@@ -63,9 +63,13 @@ def main() -> None:
         for name, command in commands.items():
             with running(command) as server:
                 results = asyncio.run(measure(server.url, WORKLOADS, args.model, None))
+                processes = [server.process, *server.process.children()]
+                figures[f"ready {name}, s"].append(server.ready_seconds)
+                figures[f"memory {name}, MB"].append(
+                    sum(p.memory_info().rss for p in processes) / 1e6
+                )
                 if name == "Tailrace":
-                    resident = sum(map(resident_mb, [server.process, *server.process.children()]))
-                    figures["Tailrace ready, s"].append(server.ready_seconds)
+                    resident = sum(map(resident_mb, processes))
                     figures["Tailrace beyond cache and imports, MB"].append(resident - libraries)
             for workload, result in zip(WORKLOADS, results, strict=True):
                 figures[f"{workload} {name}, tokens/s"].append(result.output_tokens_per_s)
@@ -73,9 +77,9 @@ def main() -> None:
     medians = {name: statistics.median(values) for name, values in figures.items()}
     for name, values in sorted(figures.items()):
         print(f"{name}: {medians[name]:.1f} ({min(values):.1f} to {max(values):.1f})")
-    for workload in WORKLOADS:
-        ours, theirs = (medians[f"{workload} {name}, tokens/s"] for name in commands)
-        print(f"{workload} ratio: {ours / theirs:.2f}")
+    for figure, unit in [*((workload, "tokens/s") for workload in WORKLOADS), ("memory", "MB")]:
+        ours, theirs = (medians[f"{figure} {name}, {unit}"] for name in commands)
+        print(f"{figure} ratio: {ours / theirs:.2f}")
 
 
 if __name__ == "__main__":
