@@ -180,7 +180,7 @@ def test_help_shows_only_our_flags():
 
 @pytest.fixture(scope="module")
 def server(tiny_folder):
-    line = """--served-model-name first second --seed 7 --disable-log-requests --enforce-eager
+    line = """--served-model-name first second --disable-log-requests --enforce-eager
     --max-input-tokens 8 --max-best-of 2 --max-stop-sequences 1 --max-top-n-tokens 3
     --max-client-batch-size 2 --max-concurrent-requests 1 --payload-limit 999 --json-output
     --swap-space 4"""
@@ -206,3 +206,20 @@ def test_tgis_limits_hold(server):
     messages = [json.loads(line)["message"] for line in server.log.splitlines()]
     assert "Request" not in messages
     assert sum("--swap-space" in message for message in messages) == 1
+
+
+def test_every_name_is_served(server):
+    assert [model.id for model in server.openai.models.list()] == ["first", "second"]
+    assert server.complete(prompt="x", model="second", seed=1)["model"] == "first"
+
+
+def test_a_servers_seed_repeats_its_unseeded_requests(tiny_folder):
+    def answers():
+        sampled = {"inputs": "x", "parameters": {"do_sample": True, "max_new_tokens": 16}}
+        with Server(tiny_folder, "--seed", 7) as server:
+            texts = [server.choice(prompt="x", ignore_eos=True)["text"] for _ in range(2)]
+            return [*texts, server.http.post("/generate", json=sampled).json()["generated_text"]]
+
+    first = answers()
+    assert len(set(first)) == 3
+    assert answers() == first
