@@ -54,8 +54,8 @@ BAD_FIELDS = [
     ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
     ({"suffix": "end"}, "suffix"),
     ({"use_beam_search": True}, "use_beam_search"),
-    ({"prompt_logprobs": 0}, "prompt_logprobs"),
-    ({"return_tokens_as_token_ids": True}, "return_tokens_as_token_ids"),
+    ({"prompt_logprobs": 21}, "prompt_logprobs"),
+    ({"return_tokens_as_token_ids": "x"}, "return_tokens_as_token_ids"),
 ]
 
 
