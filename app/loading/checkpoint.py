@@ -4,7 +4,7 @@ import math
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -29,6 +29,8 @@ from .model_config import ModelConfig
 STORED_MASK = re.compile(r"(^|\.)((attn|attention)\.bias|masked_bias|causal_mask)$")
 _PACKED = re.compile(r"\.(qweight|weight_packed)$")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_HEADER_TYPES = dict(zip(("F16", "BF16", "F32", "F64"), _FLOATS, strict=True))
+_HEADER_TYPES |= {"F8": torch.float8_e4m3fn, "I32": torch.int32, "U32": torch.int32}
 # Pages that were read stay resident while their file is open, and opening one parses its whole
 # header. So files stay open until this share of the checkpoint has been read.
 _RESIDENT_SHARE = 1 / 64
@@ -48,7 +50,8 @@ class Checkpoint:
         self._unpickle = lru_cache(maxsize=2)(_unpickle)
         self._open_files: dict[Path, Any] = {}
         self._file_of: dict[str, Path] = {}
-        self.values = 0  # a word of packed codes counts as one
+        self.floats = 0  # how many values it holds in floats of 16 bits or more
+        self.packed_bytes = 0  # of all others
         self.float8: set[str] = set()
         self.has_stale_copies = False  # in other shards than the index names
         files = weight_files(weights)
@@ -105,11 +108,11 @@ class Checkpoint:
         return self._open_files[file]
 
     def _list_tensors(self, folder: Path, files: list[Path], weight_map: dict[str, str]) -> None:
-        copies: dict[str, dict[Path, tuple[Sequence[int], bool]]] = {}
+        copies: dict[str, dict[Path, tuple[int, torch.dtype]]] = {}
         for file in files:
             with _reading(file):
-                for name, shape, is_float8 in self._header(file):
-                    copies.setdefault(name, {})[file] = shape, is_float8
+                for name, count, dtype in self._header(file):
+                    copies.setdefault(name, {})[file] = count, dtype
         for name, found in copies.items():
             file, *others = found
             if others:
@@ -120,21 +123,27 @@ class Checkpoint:
                         "and the index names neither; save the model again."
                     )
                 file, self.has_stale_copies = named, True
-            self._file_of[name], (shape, is_float8) = file, found[file]
-            self.values += 0 if STORED_MASK.search(name) else math.prod(shape)
-            if is_float8:
+            self._file_of[name], (count, dtype) = file, found[file]
+            if STORED_MASK.search(name):
+                continue
+            if dtype in _FLOATS:
+                self.floats += count
+            else:
+                self.packed_bytes += count * dtype.itemsize
+            if dtype.is_floating_point and dtype.itemsize == 1:
                 self.float8.add(name)
 
-    def _header(self, file: Path) -> Iterator[tuple[str, Sequence[int], bool]]:
-        """Each tensor's name and shape, and whether it is float8."""
+    def _header(self, file: Path) -> Iterator[tuple[str, int, torch.dtype]]:
+        """Each tensor's name, its number of values, and its type or one like it."""
         if file.suffix == ".safetensors":
             opened = self._open(file)
             for name in opened.offset_keys():
                 stored = opened.get_slice(name)
-                yield name, stored.get_shape(), stored.get_dtype().startswith("F8")
+                kind = stored.get_dtype().partition("_")[0]
+                yield name, math.prod(stored.get_shape()), _HEADER_TYPES.get(kind, torch.uint8)
         else:
             for name, tensor in self._unpickle(file).items():
-                yield name, tensor.shape, tensor.is_floating_point() and tensor.itemsize == 1
+                yield name, tensor.numel(), tensor.dtype
 
     def _refuse_rival_shards(self, weights: Path) -> None:
         """Saving in shards leaves an older single file behind, and transformers prefers that."""

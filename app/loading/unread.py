@@ -14,7 +14,7 @@ _HARMLESS = (
     r"(original_)?inv_freq$|(cos|sin)_cached$|rope\.freqs$|position_ids$|_float_tensor$",
     r"attn\.embed_positions$|embed_positions\.weights$|decoder\.version$|_extra_state$",
     # FP8's fixed scales for inputs and the cache. Inputs are scaled token by token instead.
-    r"(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$|input_scale_ub$",
+    r"(\w+_proj_)?(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$|input_scale_ub$",
     r"(input|output|[qkv]_bmm)_quantizer\._?(amax|scale)$",
     # compressed-tensors repeats each packed matrix's shape.
     r"weight_shape$",
@@ -68,5 +68,5 @@ def _predicts_ahead(name: str, config: ModelConfig) -> bool:
     if not (found := _LAYER_NUMBER.search(name)):
         return False
     text = config.text_config()
-    extra = text.number("num_nextn_predict_layers", "num_mtp_modules", default=0)
+    extra = text.number("num_nextn_predict_layers", "num_mtp_modules", "num_mtp_layers", default=0)
     return bool(extra) and 0 <= int(found[1]) - text.size("num_hidden_layers") < extra

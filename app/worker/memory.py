@@ -28,13 +28,14 @@ class MemoryGauge:
 
     def check_weights_fit(self, size: int) -> None:
         if size > self._free_at_start // self._sharers:
-            raise self.too_large(f"Its weights need about {size / GIB:.1f} GiB for each rank")
+            raise self.too_large(f"Its weights need about {_in_units(size)} for each rank")
 
     def too_large(self, detail: str) -> StartupError:
         return StartupError(
-            f"The model does not fit in the {self._free_at_start / GIB:.1f} GiB free on "
+            f"The model does not fit in the {_in_units(self._free_at_start)} free on "
             f"{self._device}. {detail}: use more GPUs with --tensor-parallel-size, "
-            "a 16-bit --dtype, a lower --max-num-seqs or --max-model-len, or a smaller model."
+            "a 16-bit --dtype, --quantize, a lower --max-num-seqs or --max-model-len, "
+            "or a smaller model."
         )
 
     def cache_blocks(self, runner: Runner) -> int:
@@ -79,6 +80,10 @@ class MemoryGauge:
         taken = self._free_at_start - free + CUDA_CONTEXT
         allowed = min(free, int(total * self._settings.gpu_memory_utilization) - taken)
         return allowed // self._sharers - forward - sampling - history - GRAPH_RESERVE
+
+
+def _in_units(size: int) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.0f} MiB"
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -40,7 +40,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     group = join_group(settings, start.rank, start.rendezvous, device)
 
     gauge = MemoryGauge(settings, device)
-    gauge.check_weights_fit(checkpoint.values * _least_bits(scheme, ops) // 8 // group.size)
+    gauge.check_weights_fit(_least_bytes(checkpoint, scheme, ops) // group.size)
     try:
         if spec:
             weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
@@ -80,13 +80,12 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     )
 
 
-def _least_bits(scheme: Scheme, ops: Ops) -> int:
-    """For each stored value. A model that fails by less is caught when memory runs out."""
+def _least_bytes(checkpoint: Checkpoint, scheme: Scheme, ops: Ops) -> int:
+    """Of the loaded weights. A model that fails by less is caught when memory runs out."""
+    bits = 16 if ops.widens_weights or scheme.read else 8 * ops.dtype.itemsize
     if scheme.rounding:
-        return BITS[scheme.rounding]
-    if scheme.read:
-        return 8
-    return 16 if ops.widens_weights else 8 * ops.dtype.itemsize
+        bits = BITS[scheme.rounding]
+    return checkpoint.floats * bits // 8 + checkpoint.packed_bytes
 
 
 def _fit_context(settings: EngineSettings, runner: Runner, num_blocks: int) -> int:

@@ -9,6 +9,6 @@ os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes would compile 
 
 @pytest.fixture(scope="package")
 def pool():
-    ranks = RankPool(2)
+    ranks = RankPool(3)
     yield ranks
     ranks.close()

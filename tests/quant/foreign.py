@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 
 import torch
 import transformers
@@ -41,6 +42,11 @@ def layer_matrices(model):
             and module is not model.get_output_embeddings()
         ):
             yield name, module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+        elif name.endswith(".experts"):  # fused in memory, and saved one by one
+            for index, gate_up in enumerate(module.gate_up_proj.data):
+                parts = *gate_up.chunk(2), module.down_proj.data[index]
+                for part, weight in zip(("gate", "up", "down"), parts, strict=True):
+                    yield f"{name}.{index}.{part}_proj", weight
 
 
 def _pack_each(matrices, folder, pack, settings):
@@ -56,7 +62,10 @@ def _pack_each(matrices, folder, pack, settings):
         layer, unpacked = pack(linear, scales, torch.randint(top * 3 // 8, top * 5 // 8, shape))
         weight.copy_(unpacked)
         packed[name] = layer.state_dict()
+    _replace_weights(folder, packed, settings)
 
+
+def _replace_weights(folder, packed, settings):
     def replace(tensors):
         for name, parts in packed.items():
             del tensors[f"{name}.weight"]
@@ -89,19 +98,24 @@ def unpack_gptq(layer):
 
 
 def gptq(model, folder, bits=4, size=64, version="gptq", order="plain", matrices=layer_matrices):
-    """`order` is plain, absent (no g_idx), shared (by modules of one width) or own."""
+    """`order` is plain, absent (no g_idx), shared (by modules of one width) or own.
+
+    Or it is `pairs`: each expert has its own, which its gate and up share.
+    """
+    modules = itertools.count()
 
     def pack(linear, scales, zeros):
         outputs, inputs = linear.weight.shape
         layer = gptq_layer(bits, size, inputs, outputs, version, order != "absent")
         layer.pack(linear, scales, zeros, device="cpu")
-        if order in ("shared", "own"):
-            seed = torch.Generator().manual_seed(inputs) if order == "shared" else None
+        if order in ("shared", "own", "pairs"):
+            number = inputs if order == "shared" else next(modules) // 3
+            seed = torch.Generator().manual_seed(number) if order != "own" else None
             layer.g_idx = layer.g_idx[torch.randperm(inputs, generator=seed)]
         return layer, unpack_gptq(layer)
 
     settings = {"quant_method": "gptq", "bits": bits, "group_size": size, "sym": False}
-    settings |= {"checkpoint_format": version, "desc_act": order in ("shared", "own")}
+    settings |= {"checkpoint_format": version, "desc_act": order not in ("plain", "absent")}
     _pack_each(matrices(model), folder, pack, settings)
     return model
 
@@ -135,6 +149,36 @@ def bnb(model, source, folder, **options):
             state.shape = weight.numel(), 1
             weight.copy_(functional.dequantize_4bit(stored.data, state).view(weight.shape))
     tiny.save(packed, folder)
+    return model
+
+
+def pack_quantized(model, folder, matrices=layer_matrices, old=False, **weights):
+    """Integers as compressed-tensors packs them. `old` ones have act-order, and unpacked zeros."""
+    from compressed_tensors import quantization
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+
+    torch.manual_seed(0)
+    args = quantization.QuantizationArgs(**{"num_bits": 4, "type": "int"} | weights)
+    scheme, packed = quantization.QuantizationScheme(targets=["Linear"], weights=args), {}
+    for name, weight in matrices(model):
+        (outputs, inputs), top = weight.shape, 2**args.num_bits
+        shape = outputs, inputs // (args.group_size if args.strategy == "group" else inputs)
+        zeros = torch.randint(-top // 8, top // 8, shape) * (not args.symmetric)
+        parts = {"weight": weight.contiguous(), "weight_zero_point": zeros.to(torch.int8)}
+        parts["weight_scale"] = (torch.rand(shape) + 1) / (2 * top)
+        packed[name] = PackedQuantizationCompressor.compress(parts, scheme)
+        weight.copy_(PackedQuantizationCompressor.decompress(packed[name], scheme)["weight"])
+        if old:
+            scales, usual = parts["weight_scale"], torch.arange(inputs) // args.group_size
+            codes, order = (
+                weight / scales[:, usual] + zeros[:, usual],
+                usual[torch.randperm(inputs)],
+            )
+            weight.copy_((codes - zeros[:, order]) * scales[:, order])
+            packed[name] |= {"weight_g_idx": order.int(), "weight_zero_point": zeros.to(torch.int8)}
+    groups = {"all": scheme.model_dump(mode="json")}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    _replace_weights(folder, packed, settings | {"config_groups": groups})
     return model
 
 

@@ -150,6 +150,20 @@ def test_the_pickles_that_old_bitsandbytes_wrote(tmp_path):
 @pytest.mark.parametrize(
     "weights",
     [
+        {"group_size": 32},
+        {"group_size": 32, "symmetric": False, "old": True},
+        {"strategy": "channel", "num_bits": 8, "symmetric": False},
+    ],
+    ids=str,
+)
+def test_integers_that_compressed_tensors_packed(weights, tmp_path, pool):
+    model = foreign.pack_quantized(foreign.LLAMA.save(tmp_path), tmp_path, **weights)
+    assert_matches(model, tmp_path, pool)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
         {"strategy": "tensor"},
         {"strategy": "channel"},
         {"strategy": "block", "block_structure": [16, 32]},

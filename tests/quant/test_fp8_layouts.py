@@ -19,9 +19,11 @@ WEIGHT_ONLY = {"weights": {"type": "float", "num_bits": 8, "strategy": "tensor"}
 COMPRESSED = {"format": "float-quantized", "config_groups": {"all": WEIGHT_ONLY}}
 
 
-def save_fp8(model_type, folder, block=None, suffix="_scale", encode=torch.clone, **options):
+def save_fp8(
+    model_type, folder, block=None, suffix="_scale", encode=torch.clone, config=SIZES, **options
+):
     """Returns the model that the codes stand for. Scales are powers of two, as in ue8m0."""
-    model, packed = tiny.random_model(model_type, **SIZES), {}
+    model, packed = tiny.random_model(model_type, **config), {}
     tiny.save(model, folder, **options)
 
     def round_weights(tensors):
