@@ -2,7 +2,7 @@
 """Start Tailrace and vLLM in turn on one checkpoint, and run the same workloads against each.
 
 A server's first start has empty compile caches. It is restarted for `batch`, on which vLLM gets
-four API servers. Prints a line of JSON for each start and each run.
+four API servers, unless --one-start is given. Prints a line of JSON for each start and each run.
 """
 
 import argparse
@@ -43,14 +43,24 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=GPU_WORKLOADS)
     parser.add_argument("--repeats", type=int, default=1, help="runs of each workload")
     parser.add_argument("--flags", default="", help="more flags for the servers")
+    parser.add_argument("--vllm-flags", default="", help="more flags for vLLM alone")
+    parser.add_argument("--clients", nargs="+", type=int, default=[], help="more runs of chat")
+    parser.add_argument("--one-start", action="store_true", help="do not restart for batch")
+    parser.add_argument("--caches", help="a folder that keeps the compile caches between runs")
     args = parser.parse_args()
-    arguments, workloads = [args.model, *shlex.split(args.flags)], args.workloads * args.repeats
+    for count in args.clients:
+        sizes = {"clients": count, "requests": max(2 * count, 8)}
+        WORKLOADS[f"chat-{count}"] = dataclasses.replace(WORKLOADS["chat"], **sizes)
+    workloads = [*args.workloads, *(f"chat-{count}" for count in args.clients)] * args.repeats
+    later = [] if args.one_start else [each for each in workloads if each == "batch"]
     for name in args.servers:
-        with tempfile.TemporaryDirectory() as caches:
-            os.environ |= {variable: f"{caches}/{variable}" for variable in CACHES}
-            run(name, "first", arguments, [each for each in workloads if each != "batch"])
-            if "batch" in workloads:
-                run(name, "restart", arguments + BATCH_FLAGS[name], ["batch"] * args.repeats)
+        own = args.vllm_flags if name == "vllm" else ""
+        arguments = [args.model, *shlex.split(f"{args.flags} {own}")]
+        with tempfile.TemporaryDirectory() as empty:
+            os.environ |= {variable: f"{args.caches or empty}/{variable}" for variable in CACHES}
+            run(name, "first", arguments, [each for each in workloads if each not in later])
+            if later:
+                run(name, "restart", arguments + BATCH_FLAGS[name], later)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "des
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
 EXPERT_SHAPES: dict[str, Config] = {
     "moe": _MOE,  # Qwen3-30B-A3B
+    "moe-skewed": _MOE | {"embedding_deviation": 0.02},  # a few experts take most tokens
     "moe-fp8": _MOE | {"quantization_config": _FP8},
     "moe-gptq": _MOE | {"quantization_config": _GPTQ},
     "oss": {  # gpt-oss-20b
@@ -183,8 +184,9 @@ def write_shard(config: Config, folder: Path, layer: int) -> dict[str, str]:
     torch.set_num_threads(1)
     torch.manual_seed(layer + 2)
     shape = config["vocab_size"], config["hidden_size"]
-    if layer == -2:  # with a small embedding, every token would pick the same experts
-        tensors = {"model.embed_tokens.weight": normal(*shape, deviation=1)}
+    if layer == -2:  # with a small embedding, all tokens pick much the same experts
+        deviation = config.get("embedding_deviation", 1)
+        tensors = {"model.embed_tokens.weight": normal(*shape, deviation=deviation)}
     elif layer == -1:
         tensors = {"lm_head.weight": normal(*shape), "model.norm.weight": ones(shape[1])}
     else:

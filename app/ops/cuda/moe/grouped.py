@@ -23,10 +23,10 @@ from ..launch import await_inputs, launch
 from ..matmul.dense import Tile
 from ..matmul.packed import CHUNK, adjacent_inputs, pack_runs, settled, unpack_chunk
 from ..matmul.unpack import ptx
-from .routing import Routes
+from .routing import COUNT_STRIDE, Routes
 
 ALPHA, LIMIT = tl.constexpr(definition.SWIGLU_ALPHA), tl.constexpr(definition.SWIGLU_LIMIT)
-_WIDEST_TILE = 256  # packed outputs are padded to it, so that their loads need no mask
+_WIDEST_TILE = 128  # packed outputs are padded to it, so that their loads need no mask
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _find_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """This program's expert, that expert's pairs, and its tile's row and column among them."""
     experts = tl.arange(0, BLOCK)
-    pairs = tl.load(counts + experts, experts < EXPERTS, 0)
+    pairs = tl.load(counts + experts * COUNT_STRIDE, experts < EXPERTS, 0)
     row_tiles = tl.cdiv(pairs, ROWS)
     before = tl.cumsum(row_tiles, 0) <= tl.program_id(0) // COLUMNS
     expert = tl.sum(before.to(tl.int32))

@@ -23,18 +23,19 @@ class Tiles:
     down: Tile
 
 
+# The fastest on an H200, by scripts/bench_expert_tiles.py. Where a taller tile costs no more, it is
+# chosen, since it suffers less when a few experts take most tokens.
 DENSE_TILES = (
-    Tiles(0.25, Tile(16, 64, 128, 5, 4), Tile(16, 64, 128, 5, 4)),
-    Tiles(8, Tile(16, 64, 128, 3, 4), Tile(16, 64, 128, 3, 4)),
-    Tiles(20, Tile(32, 128, 64, 4, 4), Tile(32, 128, 64, 4, 4)),
-    Tiles(56, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
-    Tiles(float("inf"), Tile(128, 256, 64, 4, 8), Tile(128, 128, 64, 3, 4)),
+    Tiles(2, Tile(16, 64, 128, 3, 4), Tile(16, 128, 128, 3, 4)),
+    Tiles(12, Tile(32, 64, 128, 3, 4), Tile(32, 128, 64, 4, 4)),
+    Tiles(48, Tile(64, 128, 64, 3, 4), Tile(64, 128, 64, 4, 4)),
+    Tiles(float("inf"), Tile(128, 128, 64, 3, 8), Tile(128, 128, 64, 3, 8)),
 )
 PACKED_TILES = (
-    Tiles(8, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
-    Tiles(20, Tile(32, 64, 128, 3, 4), Tile(32, 64, 128, 3, 4)),
-    Tiles(56, Tile(64, 64, 128, 3, 4), Tile(64, 64, 128, 3, 4)),
-    Tiles(float("inf"), Tile(128, 128, 128, 3, 8), Tile(128, 128, 128, 3, 8)),
+    Tiles(8, Tile(16, 64, 128, 5, 4), Tile(16, 64, 128, 5, 4)),
+    Tiles(24, Tile(32, 128, 128, 3, 4), Tile(32, 128, 128, 3, 4)),
+    Tiles(512, Tile(64, 128, 128, 3, 8), Tile(64, 128, 128, 3, 8)),
+    Tiles(float("inf"), Tile(128, 64, 128, 3, 4), Tile(128, 64, 128, 3, 4)),
 )
 
 

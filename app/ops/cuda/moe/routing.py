@@ -18,6 +18,8 @@ from ..matmul.dense import FEW_TOKENS
 # The router is so small that one pass over its inputs would be all latency. So it is summed in
 # fixed segments, side by side.
 _SEGMENT, _EXPERT_TILE = 256, 64
+COUNT_STRIDE = tl.constexpr(32)  # atomic additions to one cache line would wait for each other
+TAKEN = tl.constexpr(-(2**31))  # below every score's key
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def _router_kernel(
     )
     await_inputs()
     if tl.program_id(0) + segment == 0:
-        tl.store(counts + n, 0, n < EXPERTS)
+        tl.store(counts + n * COUNT_STRIDE, 0, n < EXPERTS)
     rows = m.to(tl.int64)[None, :]
     right = tl.load(x + rows * INPUTS + k[:, None], live & (k < INPUTS)[:, None], 0.0)
     cells = (rows * tl.num_programs(2) + segment) * EXPERTS + n[:, None]
@@ -57,21 +59,31 @@ def _router_kernel(
 
 
 @triton.jit
-def _ranks(scores: tl.tensor, rivals: tl.tensor) -> tl.tensor:
-    """How many of each expert's rivals come before it: by falling score, then rising index."""
-    index = tl.arange(0, scores.shape[0])
-    ties = (scores[None, :] == scores[:, None]) & (index[None, :] < index[:, None])
-    return tl.sum((((scores[None, :] > scores[:, None]) | ties) & rivals).to(tl.int32), 1)
+def _in_order(scores: tl.tensor) -> tl.tensor:
+    """Integers that compare as the scores do, since a warp finds their maximum in one step."""
+    bits = (scores + 0.0).to(tl.int32, bitcast=True)  # -0 becomes 0
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
-def _within_top_groups(scores: tl.tensor, SIZE: tl.constexpr, TOP: tl.constexpr) -> tl.tensor:
+def _first_best(keys: tl.tensor) -> tl.tensor:
+    index = tl.arange(0, keys.shape[0])
+    return tl.min(tl.where(keys == tl.max(keys), index, keys.shape[0]))
+
+
+@triton.jit
+def _in_top_groups(
+    scores: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP: tl.constexpr
+) -> tl.tensor:
     index = tl.arange(0, scores.shape[0])
-    same_group = index[None, :] // SIZE == index[:, None] // SIZE
-    best_two = tl.where(_ranks(scores, same_group) < 2, scores, 0.0)
-    totals = tl.sum(tl.where(same_group, best_two[None, :], 0.0), 1)
-    leaders = (index % SIZE == 0)[None, :] & ~same_group
-    return tl.where(_ranks(totals, leaders) < TOP, scores, -float("inf"))
+    totals = tl.full(scores.shape, TAKEN, tl.int32)
+    for group in tl.static_range(GROUPS):
+        own = tl.where(index // SIZE == group, scores, -float("inf"))
+        second = tl.max(tl.where(index == _first_best(_in_order(own)), -float("inf"), own))
+        totals = tl.where(index // SIZE == group, _in_order(tl.max(own) + second), totals)
+    for _ in tl.static_range(TOP):
+        totals = tl.where(index // SIZE == _first_best(totals) // SIZE, TAKEN, totals)
+    return totals == TAKEN
 
 
 @triton.jit
@@ -112,14 +124,17 @@ def _top_k_kernel(
         shares = tl.exp(logits - tl.max(tl.where(inside, logits, -float("inf"))))
     scores = tl.where(inside & (scores == scores), scores, -float("inf"))  # NaN has no rank
     if TOP_GROUPS < GROUPS:
-        scores = _within_top_groups(scores, EXPERTS // GROUPS, TOP_GROUPS)
-    ranks = _ranks(scores, inside[None, :])
+        inside &= _in_top_groups(scores, GROUPS, EXPERTS // GROUPS, TOP_GROUPS)
+    keys, ranks = tl.where(inside, _in_order(scores), TAKEN), tl.full((BLOCK,), TOP_K, tl.int32)
+    for rank in tl.static_range(TOP_K):
+        is_best = experts == _first_best(keys)
+        keys, ranks = tl.where(is_best, TAKEN, keys), tl.where(is_best, rank, ranks)
     chosen, pair = routed & (ranks < TOP_K), token * TOP_K + ranks
-    places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
+    places = tl.atomic_add(counts + experts * COUNT_STRIDE, 1, chosen, sem="relaxed")
     if NORMALIZE:
         shares /= tl.sum(tl.where(chosen, shares, 0.0)) + 1e-20
     elif not SIGMOID:
-        shares /= tl.sum(tl.where(inside, shares, 0.0))
+        shares /= tl.sum(tl.where(experts < EXPERTS, shares, 0.0))
     tl.store(weights + pair, shares * scale, chosen)
     tl.store(pairs + experts * tl.num_programs(0) + places, pair, chosen)
 
@@ -133,7 +148,7 @@ def route(x: Tensor, router: Router, slots: Tensor | None) -> Routes:
     segments, rows = triton.cdiv(inputs, _SEGMENT), router_rows(tokens)
     parts = x.new_empty(tokens, segments, experts, dtype=torch.float32)
     routes = Routes(
-        x.new_empty(experts, dtype=torch.int32),
+        x.new_empty(experts, COUNT_STRIDE.value, dtype=torch.int32)[:, 0],
         x.new_empty(experts, tokens, dtype=torch.int32),
         x.new_empty(tokens, routing.top_k, dtype=torch.float32),
     )
@@ -151,6 +166,6 @@ def route(x: Tensor, router: Router, slots: Tensor | None) -> Routes:
         *(routes.counts, routes.pairs, routes.weights, float(routing.scale)),
         *(experts, segments, routing.top_k, routing.scores == "sigmoid", routing.normalize),
         *(routing.groups, routing.top_groups, block),
-        num_warps=min(max(block // 32, 1), 16),
+        num_warps=1,
     )
     return routes
