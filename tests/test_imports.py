@@ -8,7 +8,7 @@ import pytest
 APP = Path(__file__).parents[1] / "app"
 COMMON = {"config", "errors", "logs", "protocol"}
 MAY_IMPORT = {
-    "ray_serve": {"api", "generation"},
+    "ray_serve": {"api", "chat", "generation"},
     "api": {"chat", "engine", "generation", "scheduler", "text"},
     "chat": {"generation", "text"},
     "generation": {"engine", "kv_cache", "loading", "progress", "scheduler", "text"},
