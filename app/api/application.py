@@ -12,6 +12,8 @@ from ..config import ServerSettings
 from ..generation.service import Service
 from ..generation.wakeups import Turns
 from . import metrics, playground, status, tokens
+from .anthropic import routes as anthropic
+from .anthropic.dialect import ANTHROPIC
 from .http.access import Access, RequireAccess
 from .http.body import hoist_definitions
 from .http.dialect import Dialect, set_dialect
@@ -21,13 +23,21 @@ from .http.request_log import PROBES, LogRequests
 from .http.shortcut import Shortcut
 from .openai import routes as openai
 from .openai.dialect import OPENAI
+from .openai.responses import routes as responses
+from .openai.responses.dialect import RESPONSES
+from .openai.responses.store import MemoryStore, Store
 from .tgi import routes as tgi
 from .tgi.dialect import TGI
 
 if TYPE_CHECKING:
     from .http.spans import Tracer
 
-APIS = ((openai.router, OPENAI), (tgi.router, TGI))
+APIS = (
+    (openai.router, OPENAI),
+    (responses.router, RESPONSES),
+    (anthropic.router, ANTHROPIC),
+    (tgi.router, TGI),
+)
 
 _ROUTES = [
     (route, dialect)
@@ -43,7 +53,11 @@ def dialect_for(path: str) -> Dialect:
 
 
 def create_app(
-    service: Service, settings: ServerSettings, tracer: "Tracer | None", loopback: bool
+    service: Service,
+    settings: ServerSettings,
+    tracer: "Tracer | None",
+    loopback: bool,
+    store: Store | None = None,
 ) -> ASGIApp:
     # FastAPI's documentation pages load scripts from elsewhere, so only the document is served.
     # Its own telemetry would read the environment on every request, to find that it is not set up.
@@ -55,6 +69,7 @@ def create_app(
     )
     app.state.service, app.state.settings = service, settings
     service.seeds.seed(settings.seed)  # None takes the system's entropy
+    app.state.responses = store or MemoryStore()
     for router, _ in APIS:
         app.include_router(router)
     for module in (tokens, status, metrics, playground):

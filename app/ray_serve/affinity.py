@@ -15,6 +15,8 @@ def affinity_key(body: bytes, characters: int, dialect: Dialect, key_index: int 
         request = parse(body)
     except RequestError:
         return ""
+    if earlier := dialect.earlier_routing_key(request):
+        return earlier
     prompt = dialect.prompt_start(request)
     if not isinstance(prompt, str | list):
         return ""
@@ -23,4 +25,4 @@ def affinity_key(body: bytes, characters: int, dialect: Dialect, key_index: int 
         return ""
     # Other keys and salts share no cache, so they may spread out.
     cached_as = key_index, request.get("cache_salt") or "", start
-    return hashlib.sha256(ascii(cached_as).encode()).hexdigest()
+    return hashlib.sha256(ascii(cached_as).encode()).hexdigest()[:16]  # it goes into ids

@@ -1,4 +1,4 @@
-"""Turns the `args` of a Serve config into deployments: a gateway, replicas, and their metrics."""
+"""Turns the `args` of a Serve config into deployments: a gateway, replicas, and what they share."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from ..errors import StartupError
 from .gateway import Gateway
 from .metrics import Metrics
 from .replica import Replica
+from .responses import Responses
 
 # Ray's prefix-tree router cannot be imported without vLLM or SGLang.
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -56,12 +57,13 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=_MANY_REQUESTS,
         graceful_shutdown_timeout_s=math.ceil(server.drain_timeout),
     )
-    metrics = (
-        serve.deployment(Metrics)
+    metrics, responses = (
+        serve.deployment(shared)
         .options(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=_MANY_REQUESTS)
         .bind()
+        for shared in (Metrics, Responses)
     )
-    served = replicas.bind(model, engine, server, metrics)
+    served = replicas.bind(model, engine, server, metrics, responses)
     return gateway.bind(served, metrics, routing.routing_prefix, server)
 
 

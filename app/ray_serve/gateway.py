@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..api.application import allow_origins, dialect_for
 from ..api.http.access import Access, is_loopback
-from ..api.http.dialect import Dialect, dialect_of, set_dialect
+from ..api.http.dialect import ROUTING_KEY, Dialect, dialect_of, set_dialect
 from ..api.http.errors import error_response
 from ..api.http.request_log import ID_HEADER
 from ..api.http.responses import json_response
@@ -55,9 +55,11 @@ class Gateway:
             key_index = self._access[is_loopback(address)].check(asked)
             if (request.method, path) == ("GET", "/load"):
                 return json_response({"server_load": await self._metrics.load.remote()})
-            body, session = await self._read(request, dialect_of(asked), key_index)
+            body, routing_key = await self._read(request, dialect_of(asked), key_index)
         except TailraceError as error:
             return _Refusal(error, asked, self._origins)
+        scope[ROUTING_KEY] = routing_key
+        session = request.headers.get("x-session-id") or routing_key
         call = self._replicas.options(stream=True, session_id=session).answer.remote(scope, body)
         return _Relay(call, asked, self._origins)
 
@@ -67,10 +69,9 @@ class Gateway:
         """The body and its routing key."""
 
         def route(body: bytes) -> tuple[bytes, str]:
-            session = request.headers.get("x-session-id", "")
-            if self._routing_prefix and not session:
-                session = affinity_key(body, self._routing_prefix, dialect, key_index)
-            return body, session
+            if not self._routing_prefix or request.headers.get("x-session-id"):
+                return body, ""
+            return body, affinity_key(body, self._routing_prefix, dialect, key_index)
 
         return await receive_body(request, route, self._payload_limit)
 

@@ -21,6 +21,7 @@ from ..config import EngineSettings, ServerSettings
 from ..errors import EngineError
 from ..generation.launch import Launch
 from .metrics import SECONDS_BETWEEN_REPORTS
+from .responses import SharedStore
 
 # The status and headers, if they are new, and the bytes since the last piece.
 Piece = tuple[Message | None, bytes]
@@ -33,6 +34,7 @@ class Replica:
         engine: EngineSettings,
         server: ServerSettings,
         metrics: DeploymentHandle[Any],
+        responses: DeploymentHandle[Any],
     ) -> None:
         logs.configure(server.log_format)
         if engine.executor == "local":
@@ -43,7 +45,8 @@ class Replica:
             chat_model(launch.tokenizer, engine)
             tracer = stack.enter_context(open_tracing())
             service = await launch.ready()
-            self._app = create_app(service, server, tracer, loopback=False)  # the gateway knows
+            # Only the gateway knows whether it is on loopback.
+            self._app = create_app(service, server, tracer, False, SharedStore(responses))
             self._engine = asyncio.create_task(service.engine.run())
             stack.callback(self._engine.cancel)
             stack.callback(asyncio.create_task(self._report(metrics)).cancel)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tailrace.api.application import dialect_for
+from tailrace.api.openai.responses.store import new_response_id
 from tailrace.errors import StartupError
 from tailrace.ray_serve import build
 from tailrace.ray_serve.affinity import affinity_key
@@ -24,6 +25,18 @@ def test_requests_that_start_alike_share_a_key():
     first = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     later = [*first, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "So"}]
     assert key(messages=first) == key(messages=later) != ""
+
+
+def test_every_turn_of_an_agent_has_one_key():
+    hello = {"role": "user", "content": "Hi"}
+    chat = key(messages=[{"role": "system", "content": "Rules"}, hello])
+    for number in range(2):
+        header = {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"}
+        system = [header, {"type": "text", "text": "Rules"}]
+        assert key("/v1/messages", system=system, messages=[hello] * (number + 1)) == chat
+    for given in ("Hi", [hello, {"type": "function_call"}]):
+        assert key("/v1/responses", instructions="Rules", input=given) == chat
+    assert key("/v1/responses", input="So", previous_response_id=new_response_id(chat)) == chat
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tests.support.server import read_events, wait_until
 
 SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
 KEY, OTHER_KEY, SEATS = "key-of-the-door", "key-of-the-gate", 2
+TEMPLATE = "{% for message in messages %}{{ message.content }};{% endfor %}"
 BODY = {"prompt": "Hello", "seed": 1, "max_tokens": 12, "ignore_eos": True}
 STREAM = BODY | {"stream": True}
 # The chance that one of two replicas gets none of these is about 1 in a million.
@@ -160,6 +161,28 @@ def test_keys_origins_and_hosts(http):
         ({"Host": "ours.example", "Origin": "https://ours.example"}, 200),
     ):
         assert http.post("/v1/completions", json=BODY, headers=headers).status_code == status
+
+
+def test_a_stored_response_is_found_from_any_replica(http):
+    def respond(headers=None, **body):
+        reply = http.post("/v1/responses", json=body | {"max_output_tokens": 1}, headers=headers)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def cached(response):
+        return response["usage"]["input_tokens_details"]["cached_tokens"]
+
+    for document in range(4):
+        last = respond(input=f"Chart {document}. " * 20)
+        for turn in range(2):
+            last = respond(input=f"Question {turn}", previous_response_id=last["id"])
+            assert cached(last) > 128
+    anywhere = [
+        respond({"x-session-id": str(number)}, input="So", previous_response_id=last["id"])
+        for number in range(24)
+    ]
+    assert [cached(response) for response in anywhere].count(0) == 1  # the other replica's first
+    assert http.get(f"/v1/responses/{last['id']}").json() == last
 
 
 def test_the_rest_of_the_api_passes_through(http, collector):

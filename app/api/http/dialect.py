@@ -10,6 +10,7 @@ from ...errors import TailraceError
 from .body import Json
 
 _DIALECT = "tailrace.dialect"
+ROUTING_KEY = "tailrace.routing_key"  # in the scope, if Ray's gateway has made one
 
 
 class Dialect(ABC):
@@ -37,6 +38,10 @@ class Dialect(ABC):
 
         The body has not been validated, and may hold anything.
         """
+
+    def earlier_routing_key(self, body: Json) -> str:
+        """That of an earlier request, if this one names it instead of repeating its prompt."""
+        return ""
 
     def operation(self, path: str) -> str:
         """What OpenTelemetry calls a generation on this route."""
