@@ -88,7 +88,8 @@ async def tokenize(request: Request) -> Response:
 def _spans(tokenizer: Tokenizer, body: TokenizeInputsRequest) -> Iterator[Json]:
     text = body.inputs
     (encoding,) = tokenizer.backend.encode_batch([text], False, body.add_special_tokens)
-    for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+    for index, token in enumerate(encoding.ids):  # listing all offsets would hold the GIL
+        start, stop = encoding.token_to_chars(index) or (0, 0)
         yield {"id": token, "text": text[start:stop], "start": start, "stop": stop}
 
 

@@ -1,5 +1,6 @@
 """Limits on tokens other than a grammar: allowed ids, bad words, and a budget for thinking."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Protocol
@@ -8,6 +9,7 @@ from ..errors import RequestError
 from ..text.tokenizer import Tokenizer
 from .guide import Guide
 from .options import Options
+from .thoughts import Thoughts
 
 
 class Masks(Protocol):
@@ -47,66 +49,91 @@ class Limits:
         return self._allowed & ~_bits(barred) if barred else self._allowed
 
 
+class _Budget:
+    """Counts the tokens of one sequence's thought, and then spells out its end."""
+
+    def __init__(self, limits: Limits, thoughts: Thoughts, tokens: int) -> None:
+        self._limits, self._thoughts, self.left = limits, thoughts, tokens
+        self._texts: list[str] = []
+        self._tracker = thoughts.new_tracker()
+        self._tracker.feed("", False)
+        self._ended = 0  # tokens of the thought's end that have been forced
+
+    @property
+    def is_over(self) -> bool:
+        return self._tracker.answer_at is not None
+
+    @property
+    def forced(self) -> int | None:
+        end = self._limits.thought_end
+        spent = self.left <= 0 and self._tracker.thinking
+        return end[self._ended] if spent and self._ended < len(end) else None
+
+    def add(self, token: int) -> None:
+        self._ended += token == self.forced
+        self.left -= self._tracker.thinking
+        self._texts.append(self._limits.tokenizer.pieces[token].decode(errors="replace"))
+        self._tracker.feed(self._texts[-1], False)
+        if not self._tracker.thinking:
+            self._ended = 0
+
+    def fork(self) -> "_Budget":
+        """A tracker cannot be copied, so a new one reads the text again."""
+        other = copy.copy(self)
+        other._texts, other._tracker = [], self._thoughts.new_tracker()
+        other._tracker.feed("".join(self._texts), False)
+        return other
+
+
 class LimitedMasks:
     """The limits, on top of a grammar if there is one."""
 
     def __init__(self, limits: Limits, guide: Guide | None) -> None:
         self._limits, self._guide = limits, guide
         self._recent: list[int] = []
-        self._tracker, self._budget = None, 0
+        self._budget = None
         if (thoughts := limits.thoughts) and thoughts.budget is not None:
-            self._tracker, self._budget = thoughts.new_tracker(), thoughts.budget
-            self._tracker.feed("", False)
-        self._ended = 0  # tokens of the thought's end that have been forced
+            self._budget = _Budget(limits, thoughts, thoughts.budget)
 
     def mask(self, produced: int) -> bytes:
-        allowed = self._limits.allowed_after(self._recent)
         grammar = _as_bits(self._guide.mask(produced)) if self._guide else -1
-        # A grammar may first need the rest of a character.
-        if (forced := self._forced) is not None and grammar >> forced & 1:
-            return self._as_bytes(1 << forced)
-        if not allowed & grammar:
+        if not (allowed := self._allowed(self._recent, grammar, self._budget)):
             raise RequestError(
                 "allowed_token_ids and bad_words leave no token that may come next.",
                 "allowed_token_ids",
             )
-        return self._as_bytes(allowed & grammar)
+        return allowed.to_bytes(self._limits.mask_bytes, "little")
 
     def masks_after(self, drafts: list[int], produced: int) -> list[bytes]:
-        if self._tracker and self._tracker.answer_at is None:  # none may pass the budget
-            drafts = drafts[: max(self._budget - 1, 0)]
-        grammars = [-1] * len(drafts)
-        if self._guide and drafts:
+        grammars, masks = [-1] * len(drafts), []
+        if self._guide:
             grammars = list(map(_as_bits, self._guide.masks_after(drafts, produced)))
-        return [
-            self._as_bytes(self._limits.allowed_after(self._recent + drafts[:count]) & grammar)
-            for count, grammar in enumerate(grammars, 1)
-        ]
+        budget = self._budget
+        budget = budget.fork() if budget and budget.left <= len(drafts) else None
+        for count, grammar in enumerate(grammars, 1):
+            if budget:
+                budget.add(drafts[count - 1])
+            allowed = self._allowed(self._recent + drafts[:count], grammar, budget)
+            masks.append(allowed.to_bytes(self._limits.mask_bytes, "little"))
+        return masks
 
     def completes(self, token: int) -> bool:
         if kept := self._limits.longest_start:
             self._recent = [*self._recent, token][-kept:]
-        if (tracker := self._tracker) and tracker.answer_at is None:
-            self._ended += token == self._forced
-            self._budget -= tracker.thinking
-            tracker.feed(self._limits.tokenizer.pieces[token].decode(errors="replace"), False)
-            if not tracker.thinking:
-                self._ended = 0
+        if self._budget:
+            self._budget.add(token)
+            self._budget = None if self._budget.is_over else self._budget
         return bool(self._guide and self._guide.completes(token))
 
     def close(self) -> None:
         if self._guide:
             self._guide.close()
 
-    @property
-    def _forced(self) -> int | None:
-        end, spent = self._limits.thought_end, self._budget <= 0
-        if spent and self._tracker and self._tracker.thinking and self._ended < len(end):
-            return end[self._ended]
-        return None
-
-    def _as_bytes(self, allowed: int) -> bytes:
-        return allowed.to_bytes(self._limits.mask_bytes, "little")
+    def _allowed(self, recent: list[int], grammar: int, budget: _Budget | None) -> int:
+        # A grammar may need the rest of a character before the thought can end.
+        if budget and (forced := budget.forced) is not None and grammar >> forced & 1:
+            return 1 << forced
+        return self._limits.allowed_after(recent) & grammar
 
 
 def _as_bits(mask: bytes) -> int:
