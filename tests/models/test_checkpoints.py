@@ -141,7 +141,7 @@ def test_a_loaded_model_outlasts_its_file_being_rewritten(model_type, tmp_path):
 def test_fused_experts_count_toward_the_size_and_masks_do_not(tmp_path):
     tensors = {"experts.up_proj": torch.ones(3, 5, 7), "h.0.attn.bias": torch.ones(1, 1, 9, 9)}
     save_file(tensors | {"h.0.attn.c_attn.bias": torch.ones(2)}, tmp_path / "model.safetensors")
-    assert Checkpoint(tmp_path).values == 3 * 5 * 7 + 2
+    assert Checkpoint(tmp_path).floats == 3 * 5 * 7 + 2
 
 
 def test_many_tensors_take_few_openings_and_little_memory(tmp_path, monkeypatch):
