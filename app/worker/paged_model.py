@@ -74,7 +74,9 @@ class PagedModel:
             for blocks, (group, _) in zip(self.cache, self._grouping.places, strict=True)
         ]
         history = self._table.tokens
-        token_ids = self._ops.take(history.view(-1), cells)
+        # Start-up only compiles our kernels, while another library's code really runs.
+        take = self._ops.take if self.model.is_native else Tensor.__getitem__
+        token_ids = take(history.view(-1), cells)
         return self.model(
             Batch(token_ids, positions, caches, self.cross_attention, self._chunks, history)
         )
