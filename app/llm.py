@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar, overload
 
 from .api.http.body import Json, validate
+from .api.http.large_json import listed
 from .api.openai import offline
 from .api.openai.chat import ChatRequest
 from .api.openai.chat_choices import call_body
@@ -145,7 +146,7 @@ def _prompt_logprobs(
     service: Service, body: GenerationRequest, choice: Choice
 ) -> list[Json | None] | None:
     top = body.prompt_logprobs
-    return None if top is None else prompt_logprobs(choice, service.tokenizer.pieces, top)
+    return None if top is None else list(prompt_logprobs(choice, service.tokenizer.pieces, top))
 
 
 async def _complete(service: Service, body: CompletionRequest) -> list[Result]:
@@ -172,7 +173,7 @@ async def _chat(service: Service, body: ChatRequest) -> list[Result]:
             token_ids=reply.tokens.token_ids,
             finish_reason=str(reply.finish_reason),
             prompt_token_ids=chat.prompt.token_ids,
-            logprobs=render.logprobs(reply.tokens),
+            logprobs=listed(render.logprobs(reply.tokens)),
             reasoning="".join(e.text for e in reply.events if isinstance(e, Thought)) or None,
             tool_calls=[call_body(event) for event in reply.events if isinstance(event, Call)],
             prompt_logprobs=_prompt_logprobs(service, body, reply.choice),

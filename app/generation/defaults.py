@@ -100,6 +100,8 @@ class Defaults:
 
     def fill(self, options: Options) -> Options:
         """The checkpoint's stop strings and least length, for a request that has none."""
+        if not (self.stop or self.min_tokens):
+            return options
         min_tokens = options.min_tokens or self.min_tokens
         if not options.min_tokens and options.max_tokens is not None:
             min_tokens = min(min_tokens, options.max_tokens)

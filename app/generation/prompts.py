@@ -12,7 +12,6 @@ from ..text.tokenizer import Tokenizer
 _INLINE_CHARACTERS = 1024  # encoding less than this is quicker than handing it to a thread
 _MAX_CHARACTERS = 2**20
 _CHUNK_CHARACTERS = 2**17  # the tokenizer needs hundreds of bytes for each token
-_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
 
 @dataclass(frozen=True)
@@ -113,10 +112,11 @@ class PromptEncoder:
         if len(text) <= _CHUNK_CHARACTERS:
             return len(text)
         length = tokens = 0
-        while length < len(text) and tokens <= kept.tokens + _TOKENS_PER_CUT:
+        slack = 64 + self.tokenizer.longest_token  # a cut may turn one token into its characters
+        while length < len(text) and tokens <= kept.tokens + slack:
             start = len(text) - length - _CHUNK_CHARACTERS if kept.side == "left" else length
             chunk = text[max(start, 0) : start + _CHUNK_CHARACTERS]
-            tokens += len(await self._ids(MarkedText(chunk), False)) - _TOKENS_PER_CUT
+            tokens += len(await self._ids(MarkedText(chunk), False)) - slack
             length += len(chunk)
             if length > (kept.tokens + 8) * self.tokenizer.longest_token:
                 break

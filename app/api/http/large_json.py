@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from typing import Any
 
 from fastapi import Response
 from msgspec.json import encode
@@ -25,6 +26,13 @@ async def large_json_response(content: object) -> Response:
 
 async def encode_on_thread(content: object) -> bytes:
     return await asyncio.to_thread(b"".join, _encode(content))
+
+
+def listed(content: Any) -> Any:
+    """With lists for its iterators, where it is to be used whole."""
+    if isinstance(content, dict):
+        return {key: listed(value) for key, value in content.items()}
+    return list(map(listed, content)) if isinstance(content, Iterator) else content
 
 
 class _InParts(Response):

@@ -1,6 +1,5 @@
 """The choices of /v1/chat/completions."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import KW_ONLY, dataclass
 
@@ -13,7 +12,7 @@ from ...generation.generation import Generation
 from ...text.pieces import Pieces
 from ..http.body import Json
 from .envelope import Envelope, StreamOptions
-from .logprobs import chat_logprobs, prompt_logprobs
+from .logprobs import prompt_logprobs, token_logprobs
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,8 @@ class MessageRenderer:
     def logprobs(self, tokens: Delta) -> Json | None:
         if self.top_logprobs is None:
             return None
-        return chat_logprobs(tokens, self.pieces, self.top_logprobs, self.tokens_as_ids)
+        entries = token_logprobs(tokens, self.pieces, self.top_logprobs, self.tokens_as_ids)
+        return {"content": entries}
 
 
 class ChatEnvelope(Envelope):
@@ -86,8 +86,7 @@ class ChatEnvelope(Envelope):
         if render.token_ids:
             body["prompt_token_ids"] = self._chat.prompt.token_ids
         if (top := render.prompt_logprobs) is not None:
-            scored = await asyncio.to_thread(prompt_logprobs, choices[0], render.pieces, top)
-            body["prompt_logprobs"] = scored
+            body["prompt_logprobs"] = prompt_logprobs(choices[0], render.pieces, top)
         return body
 
     def stream(self, options: StreamOptions) -> AsyncIterator[bytes]:

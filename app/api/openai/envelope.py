@@ -9,7 +9,7 @@ from fastapi import Response
 from ...generation.choice import Choice
 from ...generation.generation import Generation
 from ..http.body import Json, Schema
-from ..http.large_json import encode_on_thread, large_json_response
+from ..http.large_json import encode_on_thread, large_json_response, listed
 from ..http.request_log import new_id
 from ..http.responses import EventStream, event, json_response
 
@@ -45,13 +45,13 @@ class Envelope:
         reply = await self._reply()
         if self._generation.backlog + self._prompt_tokens > _INLINE_ENTRIES:
             return await large_json_response(reply)
-        return json_response(_rendered(reply))
+        return json_response(self._rendered(reply))
 
     async def whole(self) -> Json:
         reply = await self._reply()
         if self._generation.backlog + self._prompt_tokens > _INLINE_ENTRIES:
-            return await asyncio.to_thread(_rendered, reply)
-        return _rendered(reply)
+            return await asyncio.to_thread(self._rendered, reply)
+        return self._rendered(reply)
 
     @property
     def _prompt_tokens(self) -> int:
@@ -79,11 +79,17 @@ class Envelope:
                 continue
             data = b""
             for choice in changed:
-                chunk["choices"] = (self._render(choice),)
+                entry = self._render(choice)
+                chunk["choices"] = (listed(entry) if scored else entry,)
                 data += event(chunk)
             yield data
         if options.include_usage:
             yield event(self._head | {"choices": [], "usage": self._usage()})
+
+    def _rendered(self, reply: Json) -> Json:
+        if self._generation.options.logprobs is None:  # only logprobs nest lazy lists
+            return reply | {"choices": list(reply["choices"])}
+        return dict(listed(reply))
 
     def _usage(self) -> Json:
         usage = self._generation.usage
@@ -93,7 +99,3 @@ class Envelope:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
-
-
-def _rendered(reply: Json) -> Json:
-    return reply | {"choices": list(reply["choices"])}

@@ -1,6 +1,7 @@
-"""Logprobs, in the shapes of OpenAI's chat and of vLLM."""
+"""Logprobs, in the shapes of OpenAI's chat and of vLLM. Long lists are lazy: see large_json.py."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from ...generation.choice import Choice, Delta
 from ...protocol import Logprobs
@@ -13,6 +14,10 @@ def token_label(pieces: Pieces, as_ids: bool) -> Callable[[int], str]:
 
 
 def chat_logprobs(tokens: Delta, pieces: Pieces, top: int, as_ids: bool) -> Json:
+    return {"content": list(token_logprobs(tokens, pieces, top, as_ids))}
+
+
+def token_logprobs(tokens: Delta, pieces: Pieces, top: int, as_ids: bool) -> Iterator[Json]:
     label = token_label(pieces, as_ids)
 
     def described(token: int, logprob: float) -> Json:
@@ -22,10 +27,10 @@ def chat_logprobs(tokens: Delta, pieces: Pieces, top: int, as_ids: bool) -> Json
         others = list(map(described, logprobs.top_ids[:top], logprobs.top_values))
         return described(token, logprobs.chosen) | {"top_logprobs": others}
 
-    return {"content": list(map(entry, tokens.token_ids, tokens.logprobs))}
+    return map(entry, tokens.token_ids, tokens.logprobs)
 
 
-def prompt_logprobs(choice: Choice, pieces: Pieces, top: int) -> list[Json | None]:
+def prompt_logprobs(choice: Choice, pieces: Pieces, top: int) -> Iterator[Json | None]:
     """For each token but the first: itself and the likeliest others, by id."""
 
     def ranked(token: int, scored: Logprobs) -> Iterator[tuple[int, float, int]]:
@@ -41,4 +46,4 @@ def prompt_logprobs(choice: Choice, pieces: Pieces, top: int) -> list[Json | Non
             choice.prompt.token_ids[1:], choice.seq.prompt_logprobs or (), strict=True
         )
     )
-    return [None, *entries]
+    return chain([None], entries)
