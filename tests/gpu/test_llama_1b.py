@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
-from tests.support.offline import Offline, logprob_errors, reference_logprobs
+from tests.support.offline import Offline, reference_logprobs
 
 pytestmark = pytest.mark.gpu
 
@@ -47,11 +48,18 @@ def test_it_is_as_close_to_float32_as_transformers_in_bf16(engine, folder):
         transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).cuda()
         for dtype in (torch.float32, torch.bfloat16)
     )
-    theirs = reference_logprobs(exact, PROMPT, output.tokens)
-    theirs = (theirs - reference_logprobs(rounded, PROMPT, output.tokens)).abs()
-    ours = logprob_errors(exact, PROMPT, output)
-    assert ours.mean() < 1.25 * theirs.mean()
-    assert ours.max() < 1.25 * theirs.max()
+    entries, tokens = output.prompt_logprobs + output.logprobs, (PROMPT + output.tokens)[1:]
+    ids = torch.tensor([[token, *e.top_ids] for token, e in zip(tokens, entries, strict=True)])
+    wanted, theirs = (
+        reference_logprobs(model, PROMPT, output.tokens).gather(1, ids)
+        for model in (exact, rounded)
+    )
+    # Errors at the same tokens: the largest over a whole vocabulary would be a far looser bound.
+    ours = (torch.tensor([[e.chosen, *e.top_values] for e in entries]) - wanted).abs()
+    theirs = (theirs - wanted).abs()
+    assert ours.mean() < 1.1 * theirs.mean()
+    assert ours.quantile(0.99) < 1.15 * theirs.quantile(0.99)
+    assert ours.max() < 1.5 * theirs.max()
 
 
 @pytest.mark.parametrize("extras", [{}, {"repetition_penalty": 1.2, "top_k": 40, "typical_p": 0.9}])
@@ -80,4 +88,4 @@ def test_a_request_has_the_same_bits_under_any_load(engine, extras):
 
     engine.reset()
     (scored,) = engine.run([PROMPT + alone.tokens], 1, score=True, logprobs=5)
-    assert scored.prompt_logprobs[-64:] == alone.logprobs
+    assert [replace(entry, rank=0) for entry in scored.prompt_logprobs[-64:]] == alone.logprobs

@@ -196,11 +196,7 @@ def _attention_kernel(
 
         peak, mass, total = part if NARROW else _merge(state, part)
         if split:
-            if CAUSAL:  # counted from a token's last segment, since a window skips its first ones
-                later = positions // SEGMENT - low // SEGMENT
-                parts = tl.load(plan + HEADER + tokens + 1, live, 0) - 1 - later
-            else:
-                parts = tl.load(plan + HEADER + tokens, live, 0) + low // SEGMENT
+            parts = tl.load(plan + HEADER + tokens, live, 0) + (split - 1)
             slots = parts * (KV_HEADS * GROUP) + heads
             tl.store(part_stats + 2 * slots, peak, live)
             tl.store(part_stats + 2 * slots + 1, mass, live)

@@ -28,7 +28,7 @@ MAX_SPLIT_CHUNK = 8
 # A plan is [count, start of the wide jobs, and the narrow | part offsets | block tables | jobs].
 # Token t's segments are parts offsets[t] to offsets[t + 1]. A job is a row of JOB_FIELDS integers.
 HEADER = 4
-JOB_FIELDS = 6  # first row, rows, block table, low key, high key, split
+JOB_FIELDS = 6  # first row, rows, block table, low key, high key, 0 or its part from 1 on
 
 
 def plan_capacity(limits: Limits, group: int, tile: int) -> int:
@@ -103,8 +103,10 @@ def _segment_runs(firsts: Ints, parts: Ints, owners: Ints, seen: Ints, spans: Sp
         is_whole &= low >= seen[token] - spans.window
     keys = np.where(is_whole, spans.block_tables[seq, (high - 1) // PAGE], -1 - seq)
     begins = np.ones(len(token), bool)
-    begins[1:] = (keys[1:] != keys[:-1]) | (np.diff(token) != 1) | (np.diff(segment) != 0)
+    begins[1:] = (keys[1:] != keys[:-1]) | (np.diff(token) != 1) | (np.diff(part) != 0)
+    if spans.window:
+        begins[1:] |= np.diff(segment) != 0
     first = np.flatnonzero(begins)
     lengths = np.diff(first, append=len(token))
     columns = token[first], lengths, seq[first], low[first], high[first + lengths - 1]
-    return np.stack([*columns, np.ones_like(first)], axis=1, dtype=np.int32)
+    return np.stack([*columns, part[first] + 1], axis=1, dtype=np.int32)
