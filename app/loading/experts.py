@@ -14,7 +14,7 @@ from ..sharding.layers import Projection
 from .checkpoint import Checkpoint
 from .quant.rounding import round_to_nearest
 from .quant.scheme import Scheme
-from .stored_experts import FusedExperts, SeparateExperts, StoredExperts, load_each
+from .stored_experts import FusedExperts, SeparateExperts, StoredExperts, cut_each, load_each
 
 _BATCH = 2**27  # weights that are unpacked at once
 
@@ -106,7 +106,7 @@ class ExpertLoader:
         parts = []
         for stored, cuts in rows:
             views = stored.views("weight", stored.projection.outputs, stored.projection.inputs)
-            parts += [[view[cut, columns] for view in views] for cut in cuts]
+            parts += [cut_each(views, cut, columns) for cut in cuts]
         dtypes = {view.dtype for part in parts for view in part}
         dtype = (
             max(dtypes, key=lambda d: d.itemsize) if as_stored else kept_dtype(self._ops, dtypes)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +12,8 @@ from ..errors import StartupError
 from ..ops.base import Ops
 from ..ops.quantized import Quantized
 from .quant.source import StoredLayer
+
+Views = Tensor | list[Tensor]  # of a file, by expert
 
 _SMALL_BYTES = 2**18  # a copy to the device costs more than one of this size on the host
 
@@ -23,7 +25,7 @@ class StoredExperts(StoredLayer, ABC):
     experts: range  # the ones to read
 
     @abstractmethod
-    def views(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    def views(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Views:
         """Each expert's tensor, checked and still on disk."""
 
     def read(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -39,7 +41,7 @@ class SeparateExperts(StoredExperts):
     def name(self, part: str) -> str:
         return self._name(self.experts.start, part)
 
-    def views(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    def views(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Views:
         names = (self._name(expert, part) for expert in self.experts)
         return [self.checkpoint.tensor(name, *shape, dtype=dtype) for name in names]
 
@@ -74,7 +76,7 @@ class FusedExperts(StoredExperts):
         first: Tensor = torch.atleast_1d(super().raw(part))[0]
         return first.T if self.projection.transposed and first.dim() == 2 else first
 
-    def views(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    def views(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Views:
         name = self.name(part)
         if math.prod(shape) == 1 and (shared := super().raw(part)).numel() == 1:  # an FP8 scale
             stored = self.checkpoint.tensor(name, *shared.shape, dtype=dtype)
@@ -83,7 +85,7 @@ class FusedExperts(StoredExperts):
             stored = self.checkpoint.tensor(name, self.count, *shape[::-1], dtype=dtype).mT
         else:
             stored = self.checkpoint.tensor(name, self.count, *shape, dtype=dtype)
-        return [stored[expert] for expert in self.experts]
+        return stored[self.experts.start : self.experts.stop]
 
     def each(self, read: Callable[[StoredLayer], Quantized]) -> Quantized:
         raise StartupError(
@@ -92,16 +94,24 @@ class FusedExperts(StoredExperts):
         )
 
 
-def load_each(ops: Ops, views: Sequence[Tensor], stack: Tensor) -> None:
+def cut_each(views: Views, outputs: slice, inputs: slice) -> Views:
+    if isinstance(views, Tensor):
+        return views[:, outputs, inputs]
+    return [view[outputs, inputs] for view in views]
+
+
+def load_each(ops: Ops, views: Views, stack: Tensor) -> None:
     """Copy from the mapped file straight to each expert's place on the device."""
     first = views[0]
-    if first.nbytes <= _SMALL_BYTES:
-        ops.load(torch.stack(list(views)), stack)
-    elif first.dim() == 2 and first.stride(0) < first.stride(1) and not stack.is_cpu:
+    if first.dim() == 2 and first.stride(0) < first.stride(1) and not stack.is_cpu:
         staged = stack.new_empty(first.T.shape)  # the device transposes far faster than the host
         for view, target in zip(views, stack, strict=True):
             ops.load(view.T, staged)
             target.copy_(staged.T)
+    elif isinstance(views, Tensor):
+        ops.load(views, stack)
+    elif first.nbytes <= _SMALL_BYTES:
+        ops.load(torch.stack(views), stack)
     else:
         for view, target in zip(views, stack, strict=True):
             ops.load(view, target)
