@@ -56,7 +56,8 @@ class Quantized:
 
     def stacks_with(self, other: "Quantized") -> bool:
         first, second = ((m.kind, m.rounds_inputs, m.scales.shape[-1]) for m in (self, other))
-        return first == second and torch.equal(self.groups, other.groups)
+        same_groups = self.groups is other.groups or torch.equal(self.groups, other.groups)
+        return first == second and same_groups
 
     def dequantize(self) -> Tensor:
         values = code_values(self.kind, self.codes.device)[self.codes.int()]
@@ -68,6 +69,11 @@ def code_values(kind: Kind, device: torch.device) -> Tensor:
         return torch.tensor(TABLES[kind], device=device)
     codes = torch.arange(2 ** BITS[kind], device=device).to(torch.uint8)
     return (codes.view(torch.float8_e4m3fn) if kind == "fp8" else codes).float()
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """Scales in E8M0, which is a float32's exponent alone."""
+    return (exponents.view(torch.uint8).int() << 23).view(torch.float32)
 
 
 def even_groups(inputs: int, size: int, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ import transformers
 
 from tailrace.config import EngineSettings
 from tailrace.loading.hub import fetch_model
-from tests.support.offline import RankPool, reference_logprobs
+from tests.support.offline import Offline, RankPool, reference_logprobs
 from tests.support.server import SMOLLM, Server
 
 PROMPTS = [
@@ -49,6 +49,19 @@ def test_output_matches_transformers(name, ranks):
         assert choice["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
         wanted = reference_logprobs(model, ids, tokens)[-len(tokens) :][range(len(tokens)), tokens]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(wanted.tolist(), abs=1e-3)
+
+
+def test_granite_with_experts_gives_the_greedy_text_of_transformers():
+    """One pass over our text shows what transformers would have picked at each step."""
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer("The sky is blue because").input_ids
+    [output] = Offline(fetch_model(name, EngineSettings()), max_model_len=64).run([prompt], 16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    wanted = reference_logprobs(model, prompt, output.tokens)[-16:].max(1)
+    assert output.tokens == wanted.indices.tolist()
+    chosen = [entry.chosen for entry in output.logprobs]
+    assert chosen == pytest.approx(wanted.values.tolist(), abs=1e-3)
 
 
 def weight_bytes(engine):

@@ -182,6 +182,24 @@ def pack_quantized(model, folder, matrices=layer_matrices, old=False, **weights)
     return model
 
 
+def mxfp4(model, folder):
+    """Random codes for gpt-oss's experts."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    packed = {}
+    for name, weight in model.named_parameters():
+        if weight.dim() == 3:
+            count, inputs, outputs = weight.shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
+            weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            packed |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+    edit_tensors(folder, lambda ts: {n: t for n, t in (ts | packed).items() if t is not None})
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    tiny.edit_json(folder / "config.json", quantization_config=settings)
+    return model
+
+
 def fp8(model, folder, rounds_inputs=False, **weights):
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor

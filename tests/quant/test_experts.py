@@ -1,9 +1,7 @@
 """Experts in each published format give the logprobs of the weights that the codes stand for."""
 
 import pytest
-import torch
 import transformers
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tailrace.loading import experts
 from tests.models.test_refusals import assert_refused
@@ -103,17 +101,8 @@ def test_fp8_with_a_scale_for_each_expert(fused, tmp_path):
 
 def test_mxfp4(tmp_path, pool):
     model = saved(tmp_path, "gpt_oss", OSS | {"hidden_size": 64, "intermediate_size": 160})
-    dense_bytes, packed = Offline(tmp_path).ready.weight_bytes, {}
-    for name, weight in model.named_parameters():
-        if weight.dim() == 3:
-            count, inputs, outputs = weight.shape
-            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
-            weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-            packed |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
-    edit_tensors(tmp_path, lambda ts: {n: t for n, t in (ts | packed).items() if t is not None})
-    assert_refused(tmp_path, "lacks the tensor layers.0.mlp.experts.gate_up_proj.")
-    declare(tmp_path, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    dense_bytes = Offline(tmp_path).ready.weight_bytes
+    foreign.mxfp4(model, tmp_path)
     assert assert_matches(model, tmp_path, pool) < 0.5 * dense_bytes
 
 

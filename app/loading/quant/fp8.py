@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...errors import StartupError
-from ...ops.quantized import Quantized, even_groups
+from ...ops.quantized import Quantized, even_groups, powers_of_two
 from ..checkpoint import Checkpoint, unscaled_error
 from ..model_config import ModelConfig
 from .source import StoredLayer
@@ -125,7 +125,7 @@ def _read_scales(checkpoint: Checkpoint, name: str) -> Tensor:
 
 
 def _as_floats(scales: Tensor) -> Tensor:
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype in _EXPONENTS else scales).float()
+    return powers_of_two(scales) if scales.dtype in _EXPONENTS else scales.float()
 
 
 def _shape_error(name: str, shape: torch.Size, wanted: str) -> StartupError:

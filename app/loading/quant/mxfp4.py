@@ -2,7 +2,7 @@
 
 import torch
 
-from ...ops.quantized import Quantized, even_groups
+from ...ops.quantized import Quantized, even_groups, powers_of_two
 from ..model_config import ModelConfig
 from .source import Reader, StoredLayer
 
@@ -21,6 +21,6 @@ def _read(layer: StoredLayer) -> Quantized | None:
     octets = layer.read("blocks", outputs, blocks, _BLOCK // 2, dtype=torch.uint8)
     codes = torch.stack([octets & 15, octets >> 4], -1).flatten(-3)[..., :inputs]
     exponents = layer.read("scales", outputs, blocks, dtype=torch.uint8)
-    scales = (exponents.int() << 23).view(torch.float32)
+    scales = powers_of_two(exponents)
     groups = even_groups(inputs, _BLOCK, layer.device)
     return Quantized("mxfp4", codes, scales, torch.zeros_like(exponents), groups)
