@@ -42,10 +42,11 @@ class Logprobs(msgspec.Struct, array_like=True, gc=False):
 
 
 class CacheGroup(msgspec.Struct, frozen=True):
-    """Layers that keep the same tokens: all of them, the last `window`, or an encoder's."""
+    """Layers that keep the same thing: all tokens, the last `window`, an encoder's, or a state."""
 
-    kind: Literal["full", "window", "cross"]
+    kind: Literal["full", "window", "cross", "state"]
     window: int = 0
+    blocks: int = 0  # of a recurrent state, however long its sequence is
 
 
 FULL_CACHE = (CacheGroup("full"),)
@@ -59,6 +60,7 @@ class Admission(msgspec.Struct, array_like=True):
     prompt_len: int
     sampling: Sampling
     source: list[int] = []  # an encoder's input
+    state: list[int] = []  # the blocks of its recurrent state
 
 
 class Drafts(msgspec.Struct, array_like=True):
@@ -114,6 +116,7 @@ class StepPlan(msgspec.Struct, tag=True):
     awaits_masks: bool = False  # sampling waits for a Masks message; the forward pass does not
     drafts: dict[int, Drafts] = {}  # by index into `sampled`
     after_drafts: list[int] = []  # the chunks that start later by the last step's accepted drafts
+    state_copies: list[tuple[list[int], list[int]]] = []  # blocks from and to; first, and in order
 
 
 class Masks(msgspec.Struct, tag=True):

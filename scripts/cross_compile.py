@@ -22,6 +22,7 @@ from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
 from tailrace.ops.experts import ExpertMatrices, Router, Routing
 from tailrace.ops.quantized import Kind, Quantized, even_groups
+from tailrace.ops.recurrent import DeltaHeads, DeltaWeights, StateShape
 
 # By compute capability: the SMs of a typical card, and the shared memory that a block can have.
 CARDS = {
@@ -90,6 +91,13 @@ def experts(kind: Kind | None, ops: CudaOps) -> None:
         layer(empty(tokens, HIDDEN, dtype=ops.dtype), None)
 
 
+def delta(ops: CudaOps) -> None:
+    heads, memory = DeltaHeads(16, 32, 128, 128, 4), empty(8, 64, 2**18).byte()
+    recurrence = ops.recurrence(StateShape(heads, 24, 4, 64, 64, 8, 2**18))
+    weights = DeltaWeights(empty(4, heads.convolved), empty(32), empty(32), empty(128), 1e-6)
+    recurrence(empty(64, heads.width, dtype=ops.dtype), memory, 1, weights)
+
+
 def small_kernels(ops: CudaOps) -> None:
     x, ints = empty(16, HIDDEN, dtype=ops.dtype), empty(16).int()
     norm, logits = Norm(x[0], None, 1e-5), empty(16, 128256, dtype=ops.dtype)
@@ -114,6 +122,7 @@ JOBS: dict[str, Callable[[CudaOps], None]] = {
     "latent-attention": latent_attention,
     "experts": partial(experts, None),
     **{f"experts-{kind}": partial(experts, kind) for kind in ("mxfp4", "int8")},
+    "delta": delta,
     "small": small_kernels,
 }
 

@@ -1,9 +1,10 @@
 """Sorts a model's layers into cache groups, and counts the blocks that the groups need.
 
 A group is a set of layers that keep the same tokens, and so share a block table. All groups have
-room for the same number of layers, so that any of them can use any block of the one pool.
+the same room in a block, so that any of them can use any block of the one pool.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,38 +12,45 @@ from dataclasses import dataclass
 from ..protocol import CacheGroup
 
 _MOST_GROUPS = 8  # each costs the host an attention plan in every step
+_MOST_UNEQUAL_GROUPS = 12  # small pages take more groups to fill a block
 
 
 @dataclass(frozen=True)
 class Grouping:
     groups: list[CacheGroup]
-    layers_per_block: int
-    places: list[tuple[int, int]]  # for each layer: its group, and its part of that group's blocks
+    of_layer: list[int]
 
 
-def group_layers(windows: Sequence[int], cross: bool = False) -> Grouping:
-    """`windows` has how many tokens each layer keeps, or 0 for all. A `cross` group comes last."""
-    counts = Counter(windows) or {0: 1}
+def group_layers(windows: Sequence[int], sizes: Sequence[int] = ()) -> Grouping:
+    """For each layer: how many tokens it keeps, or 0 for all; and the size of one."""
+    kinds = list(zip(windows, sizes or [1] * len(windows), strict=True))
+    counts = Counter(kinds) or {(0, 1): 1}
+    unit = math.lcm(*(size for _, size in counts))
 
-    def group_count(size: int) -> int:
-        return sum(-(-count // size) for count in counts.values())
+    def group_count(room: int) -> int:
+        return sum(-(-count * size // room) for (_, size), count in counts.items())
 
-    sizes = range(max(counts.values()), 0, -1)
-    few = [size for size in sizes if group_count(size) <= max(_MOST_GROUPS, len(counts))]
-    size = min(few, key=lambda size: size * group_count(size))  # the least unused room
-    groups, places = list[CacheGroup](), [(0, 0)] * len(windows)
-    for window in sorted(counts):
-        layers = [index for index, kept in enumerate(windows) if kept == window]
+    most = max(_MOST_UNEQUAL_GROUPS if len(set(sizes)) > 1 else _MOST_GROUPS, len(counts))
+    rooms = range(max(counts.values()) * unit, 0, -unit)
+    few = [room for room in rooms if group_count(room) <= most]
+    room = min(few, key=lambda room: room * group_count(room))  # the least that goes unused
+    groups, of_layer = list[CacheGroup](), [0] * len(kinds)
+    for (window, size), count in sorted(counts.items()):
+        layers = [index for index, kind in enumerate(kinds) if kind == (window, size)]
         for number, layer in enumerate(layers):
-            places[layer] = len(groups) + number // size, number % size
+            of_layer[layer] = len(groups) + number * size // room
         group = CacheGroup("window", window) if window else CacheGroup("full")
-        groups += [group] * -(-counts[window] // size)
-    return Grouping(groups + [CacheGroup("cross")] * cross, size, places)
+        groups += [group] * -(-count * size // room)
+    return Grouping(groups, of_layer)
 
 
 def pool_size(groups: Sequence[CacheGroup], num_blocks: int) -> int:
-    """The blocks that give every layer `num_blocks`. A cross group uses the same layers again."""
-    return num_blocks * sum(group.kind != "cross" for group in groups)
+    """The blocks that give every layer `num_blocks`, with one recurrent state beside them.
+
+    A cross group uses the same layers again.
+    """
+    growing = sum(group.kind in ("full", "window") for group in groups)
+    return num_blocks * growing + sum(group.blocks for group in groups)
 
 
 def peak_blocks(
@@ -54,5 +62,5 @@ def peak_blocks(
         blocks = -(-(source_tokens if group.kind == "cross" else tokens) // block_size)
         if group.kind == "window":
             blocks = min(blocks, -(-(group.window - 1 + chunk) // block_size) + 1)
-        total += blocks
+        total += group.blocks or blocks
     return total

@@ -4,12 +4,16 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import chain, zip_longest
 
 from ..protocol import FULL_CACHE, CacheGroup
 from .groups import peak_blocks, pool_size
 from .pool import BlockPool
+from .snapshots import OUTPUT_BLOCKS, Snapshots, prompt_snapshots
 
 NewBlocks = list[tuple[int, int, list[int]]]  # group, first table index, block ids
+StateCopy = tuple[list[int], list[int]]  # the blocks to read, and those to write
+_SUFFIXES = [b"", *map(int.to_bytes, range(255))]  # tell the groups' blocks of one hash apart
 
 
 @dataclass(slots=True)
@@ -23,6 +27,18 @@ class GroupTable:
 
 
 @dataclass(slots=True)
+class StateTable:
+    """One sequence's recurrent state. Its snapshots are named by how many tokens they hold."""
+
+    blocks: list[int]
+    restored_from: list[int]  # on admission, the blocks of the snapshot that it starts with
+    planned: list[int]  # the next is last
+    output_from: int  # snapshots beyond this replace each other
+    saved: list[int]
+    unconfirmed: dict[int, list[int]] = field(default_factory=dict)  # held, with their blocks
+
+
+@dataclass(slots=True)
 class BlockTable:
     """One sequence's blocks, in the order of its tokens."""
 
@@ -31,6 +47,8 @@ class BlockTable:
     hashes: list[bytes] = field(default_factory=list)  # each covers all tokens up to its block
     length: int = 0  # in blocks; a cross group has a length of its own
     published: int = 0
+    state: StateTable | None = None
+    next_snapshot: int = 0  # if set, a chunk must end here, with no drafts before it
 
 
 class CacheManager:
@@ -41,41 +59,60 @@ class CacheManager:
         reuse_prefixes: bool = True,
         groups: Sequence[CacheGroup] = FULL_CACHE,
     ) -> None:
+        """The groups come in this order: full, window, and then cross or state."""
         self.pool = BlockPool(pool_size(groups, num_blocks))
         self.block_size, self.groups = block_size, groups
         self.reuse_prefixes = reuse_prefixes
-        self._growing = [at for at, group in enumerate(groups) if group.kind != "cross"]
         self._full = [at for at, group in enumerate(groups) if group.kind == "full"]
         self._windowed = [at for at, group in enumerate(groups) if group.kind == "window"]
+        self._growing = self._full + self._windowed
+        self._state_blocks = sum(group.blocks for group in groups)
+        self._snapshots = Snapshots(self.pool, self._state_blocks)
 
     @property
     def usage(self) -> float:
         return 1 - self.pool.free / self.pool.size
 
     def admit(
-        self, table: BlockTable, tokens: list[int], reusable: int, chunk: int, source_len: int = 0
+        self,
+        table: BlockTable,
+        tokens: list[int],
+        reusable: int,
+        chunk: int,
+        source_len: int = 0,
+        reserved_tokens: int = 0,
     ) -> int | None:
-        """Share the cached blocks of at most `reusable` tokens, and allocate the source's.
+        """Share the cached blocks of at most `reusable` tokens; allocate the source's and a state.
 
-        Returns how many tokens are cached, or None unless there is room to compute all the rest.
+        Returns how many tokens are cached, or None unless there is room to compute all the rest,
+        and `reserved_tokens` of other prompts.
         """
         size, pool = self.block_size, self.pool
-        length = self._longest_hit(table, tokens, reusable // size) if self.reuse_prefixes else 0
-        hits = []
-        for group in range(len(self.groups)):
+        length, hits = reusable // size * self.reuse_prefixes, list[GroupTable]()
+        for group in self._full:
+            hits.append(GroupTable(0, self._find(table, tokens, group, 0, length)))
+            length = hits[-1].end
+        length = self._longest_window_hit(table, tokens, length)
+        parting = length * size
+        while self._state_blocks and length and not self._has_snapshot(table, tokens, length):
+            length = self._longest_window_hit(table, tokens, length - 1)
+        for hit in hits:
+            del hit.blocks[length:]
+        for group in self._windowed:
             first = self._first_needed(group, length * size)
-            keys = (_key(table.hashes[index], group) for index in range(first, length))
-            hits.append(GroupTable(first, list(map(pool.__getitem__, keys))))
-        held_by_others = sum(pool.holders[block] > 0 for hit in hits for block in hit.blocks)
+            hits.append(GroupTable(first, self._find(table, tokens, group, first, length)))
+        shared = [block for hit in hits for block in hit.blocks]
+        held_by_others = sum(map(bool, map(pool.holders.__getitem__, shared)))
         needed = peak_blocks(self.groups, size, len(tokens), source_len, chunk)
+        needed += -(-reserved_tokens // size) * len(self._growing)
         if needed - held_by_others > pool.free:
             return None
-        for hit in hits:
-            for block in hit.blocks:
-                pool.hold(block)
+        pool.hold(shared)
         if source_len:
-            hits[-1].blocks += (pool.allocate() for _ in range(-(-source_len // size)))
+            hits.append(GroupTable(0, [pool.allocate() for _ in range(-(-source_len // size))]))
         table.groups, table.length, table.published = hits, length, length
+        if self._state_blocks:
+            self._admit_state(table, len(tokens), length * size, parting)
         return length * size
 
     def allocate(self, table: BlockTable, start: int, end: int) -> NewBlocks | None:
@@ -83,8 +120,7 @@ class CacheManager:
         for group in self._windowed:
             held = table.groups[group]
             if (gone := self._first_needed(group, start) - held.first) > 0:
-                for block in held.blocks[:gone]:
-                    self.pool.release(block)
+                self.pool.release(held.blocks[:gone])
                 held.first, held.blocks = held.first + gone, held.blocks[gone:]
         if (missing := -(-end // self.block_size) - table.length) <= 0:
             return []
@@ -105,8 +141,34 @@ class CacheManager:
             index, content = table.published, self._hash(table, tokens, table.published)
             for group, held in enumerate(table.groups):
                 if index >= held.first:
-                    self.pool.publish(held.blocks[index - held.first], _key(content, group))
+                    self.pool.publish(held.blocks[index - held.first], content + _SUFFIXES[group])
             table.published += 1
+            if table.state and table.state.unconfirmed:
+                self._publish_snapshot(table, table.state, table.published * self.block_size)
+
+    def plan_snapshot(self, table: BlockTable, after: int) -> None:
+        state, interval = table.state, OUTPUT_BLOCKS * self.block_size
+        assert state
+        in_output = (max(after, state.output_from) // interval + 1) * interval
+        table.next_snapshot = state.planned.pop() if state.planned else in_output
+
+    def take_snapshot(self, table: BlockTable, length: int) -> StateCopy | None:
+        """Of a state that holds `length` tokens, before it goes on. None if there is no room."""
+        state = table.state
+        assert state
+        if self.pool.free < self._state_blocks:
+            return None
+        blocks = state.unconfirmed[length] = self._allocate_state()
+        if length <= table.published * self.block_size:
+            self._publish_snapshot(table, state, length)
+        return state.blocks, blocks
+
+    def shares_prefix(
+        self, table: BlockTable, tokens: list[int], other: BlockTable, length: int
+    ) -> bool:
+        """Whether the first `length` tokens are those that the other table has published."""
+        index = length // self.block_size - 1
+        return self._hash(table, tokens, index) == other.hashes[index]
 
     def next_change(self, table: BlockTable) -> int:
         """Below this many tokens, the table needs neither `allocate` nor `publish`."""
@@ -114,36 +176,72 @@ class CacheManager:
         return blocks * self.block_size
 
     def release(self, table: BlockTable) -> None:
+        if state := table.state:
+            self.pool.release(chain(state.blocks, *state.unconfirmed.values()))
+            for length in state.saved:  # so that they last as long as the blocks that they need
+                self._snapshots.use(self._content(table, length))
+            table.state, table.next_snapshot = None, 0
         # The tail goes first, so that it is evicted before the prefix it depends on.
-        for index in reversed(range(max(held.end for held in table.groups))):
-            for held in table.groups:
-                if 0 <= index - held.first < len(held.blocks):
-                    self.pool.release(held.blocks[index - held.first])
+        tails = [held.blocks[::-1] for held in table.groups]
+        if len(tails) > 1:
+            tails = [[b for blocks in zip_longest(*tails) for b in blocks if b is not None]]
+        self.pool.release(tails[0])
         table.groups, table.length, table.published = [], 0, 0
 
     def forget(self) -> None:
         """Drop every cached prefix. All tables must have been released."""
         self.pool = BlockPool(self.pool.size)
+        self._snapshots = Snapshots(self.pool, self._state_blocks)
+
+    def _admit_state(self, table: BlockTable, length: int, cached: int, parting: int) -> None:
+        restored = self._snapshots.use(self._content(table, cached)) if cached else []
+        planned = prompt_snapshots(length, cached, parting, self.block_size)
+        saved = [cached] if cached else []
+        table.state = StateTable(self._allocate_state(), restored, planned, length, saved)
+        if self.reuse_prefixes:
+            self.plan_snapshot(table, cached)
+
+    def _allocate_state(self) -> list[int]:
+        return [self.pool.allocate() for _ in range(self._state_blocks)]
+
+    def _publish_snapshot(self, table: BlockTable, state: StateTable, length: int) -> None:
+        if blocks := state.unconfirmed.pop(length, None):
+            self._snapshots.publish(self._content(table, length), blocks)
+            if state.saved and state.saved[-1] > state.output_from:
+                self._snapshots.discard(self._content(table, state.saved.pop()))
+            state.saved.append(length)
+
+    def _has_snapshot(self, table: BlockTable, tokens: list[int], length: int) -> bool:
+        return bool(self._snapshots.find(self._hash(table, tokens, length - 1)))
+
+    def _content(self, table: BlockTable, length: int) -> bytes:
+        return table.hashes[length // self.block_size - 1]
 
     def _first_needed(self, group: int, position: int) -> int:
         """The first block that a group reads for the token at this position."""
         window = self.groups[group].window
         return max(position - window + 1, 0) // self.block_size if window else 0
 
-    def _longest_hit(self, table: BlockTable, tokens: list[int], length: int) -> int:
-        """In blocks, at most `length`. A full group needs all before it, a window just the last."""
-        for group in self._full:
-            for index in range(length):
-                if _key(self._hash(table, tokens, index), group) not in self.pool:
-                    length = index
-                    break
+    def _find(
+        self, table: BlockTable, tokens: list[int], group: int, first: int, end: int
+    ) -> list[int]:
+        """A group's cached blocks from index `first` on, until one is missing."""
+        blocks, find, suffix = [], self.pool.find, _SUFFIXES[group]
+        for index in range(first, end):
+            if (block := find(self._hash(table, tokens, index) + suffix)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _longest_window_hit(self, table: BlockTable, tokens: list[int], length: int) -> int:
+        """In blocks, at most `length`. A window needs just the last few."""
         for index in reversed(range(length if self._windowed else 0)):
             end = length * self.block_size
             readers = [at for at in self._windowed if index >= self._first_needed(at, end)]
             if not readers:
                 break
             content = self._hash(table, tokens, index)
-            if any(_key(content, group) not in self.pool for group in readers):
+            if any(self.pool.find(content + _SUFFIXES[group]) is None for group in readers):
                 length = index
         return length
 
@@ -155,7 +253,3 @@ class CacheManager:
             content = array("i", tokens[start : start + size]).tobytes()
             hashes.append(sha256(b"block:" + parent + content).digest())
         return hashes[index]
-
-
-def _key(content_hash: bytes, group: int) -> bytes:
-    return content_hash + group.to_bytes()

@@ -1,6 +1,7 @@
 """Reference-counted blocks, and the index that finds a block by its contents."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 
 class BlockPool:
@@ -13,6 +14,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self.find = self._block_by_hash.get
 
     @property
     def free(self) -> int:
@@ -27,26 +29,32 @@ class BlockPool:
         self.holders[block] = 1
         return block
 
-    def hold(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self.holders[block] += 1
+    def hold(self, blocks: Iterable[int]) -> None:
+        holders = self.holders
+        for block in blocks:
+            if not holders[block]:
+                del self._idle[block]
+            holders[block] += 1
 
-    def release(self, block: int) -> None:
-        self.holders[block] -= 1
-        if self.holders[block]:
-            return
-        if block in self._hash_by_block:
-            self._idle[block] = None
-        else:
-            self._blank.append(block)
+    def release(self, blocks: Iterable[int]) -> None:
+        """They are evicted in this order."""
+        holders = self.holders
+        for block in blocks:
+            holders[block] -= 1
+            if holders[block]:
+                continue
+            if block in self._hash_by_block:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
 
     def publish(self, block: int, content_hash: bytes) -> None:
         """Make a full block findable, unless a twin already is."""
         if self._block_by_hash.setdefault(content_hash, block) == block:
             self._hash_by_block[block] = content_hash
 
-    def __contains__(self, content_hash: bytes) -> bool:
-        return content_hash in self._block_by_hash
-
-    def __getitem__(self, content_hash: bytes) -> int:
-        return self._block_by_hash[content_hash]
+    def discard(self, content_hash: bytes) -> None:
+        """Forget an idle block's contents, so that it is used before anything is evicted."""
+        if (block := self._block_by_hash.pop(content_hash, None)) is not None:
+            del self._hash_by_block[block], self._idle[block]
+            self._blank.append(block)

@@ -1,10 +1,15 @@
 """The cache's tensors."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..ops.base import Heads
 
 
 @dataclass(frozen=True)
@@ -33,3 +38,39 @@ class CacheLayout:
             memory = torch.zeros(size, dtype=torch.uint8, device=device)
         shape = (self.layers, num_blocks, self.parts, self.kv_heads, self.block_size, self.head_dim)
         return list(memory.view(self.dtype).view(shape))
+
+
+class Storage:
+    """Where the layers of each cache group lie in the pool's memory, [part, block, byte].
+
+    A layer's page holds one block's keys and values. A part has room for the largest page, or for
+    several smaller ones, whose layers then reach block b at `b * stride` of their own tensors.
+    """
+
+    def __init__(
+        self, heads: Sequence[Heads], groups: Sequence[int], block_size: int, dtype: torch.dtype
+    ) -> None:
+        self._dtype = dtype
+        self._shapes = [(1 if h.latent else 2, h.kv, block_size, h.dim) for h in heads]
+        sizes = [math.prod(shape) * dtype.itemsize for shape in self._shapes]
+        self.part_bytes = math.lcm(*sizes)
+        self.strides = [self.part_bytes // size for size in sizes]
+        self._places, used = dict[int, tuple[int, int]](), Counter[int]()
+        for layer in sorted(range(len(sizes)), key=self.strides.__getitem__):
+            page = -(-used[groups[layer]] // sizes[layer])
+            self._places[layer] = divmod(page, self.strides[layer])
+            used[groups[layer]] = (page + 1) * sizes[layer]
+        self.parts = -(-max(used.values(), default=0) // self.part_bytes)
+        self.block_bytes = self.parts * self.part_bytes
+
+    def allocate(self, num_blocks: int, device: torch.device) -> Tensor:
+        """Zeroed, because attention multiplies the unused slots of a block by zero."""
+        shape = self.parts, num_blocks, self.part_bytes
+        if device.type == "cpu":  # NumPy's zeros cost no memory until they are written
+            return torch.from_numpy(np.zeros(shape, np.uint8))
+        return torch.zeros(shape, dtype=torch.uint8, device=device)
+
+    def layer(self, memory: Tensor, index: int) -> Tensor:
+        """[block, key or value, head, token, dim]. Latent attention has only keys."""
+        part, first = self._places[index]
+        return memory[part].view(self._dtype).view(-1, *self._shapes[index])[first:]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..ops.base import Heads, Ints
+from ..ops.recurrent import DeltaHeads
 from .batch import Batch, Chunks
 
 
@@ -16,10 +17,12 @@ class CachedLayer:
 
     heads: Heads
     window: int = 0
+    shares: int | None = None  # it keeps none, and reads those of this one of the cached layers
 
 
 class Model(ABC):
     cached_layers: Sequence[CachedLayer] = ()
+    recurrent_layers: Sequence[DeltaHeads] = ()  # all alike
     has_encoder = False
     is_native = True  # written in `Ops`, so its steps can be padded and run from CUDA graphs
     own_cache_bytes = 0  # for each token, of a model that keeps a cache of its own

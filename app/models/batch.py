@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..ops.base import Attention, Ints, Spans
+from ..ops.recurrent import Recurrence
 from ..ops.tiles import unroll
 
 
@@ -26,6 +27,13 @@ class LayerCache(NamedTuple):
     attention: Attention  # planned for this step
 
 
+class LayerState(NamedTuple):
+    memory: Tensor  # the whole pool
+    slots: Tensor  # -1 for padding tokens
+    recurrence: Recurrence  # planned for this step
+    layer: int  # among the recurrent ones
+
+
 @dataclass(frozen=True)
 class Batch:
     token_ids: Tensor
@@ -35,6 +43,7 @@ class Batch:
     # A graph could not follow these from step to step, so only other models may read them.
     chunks: Chunks = Chunks()  # noqa: RUF009
     history: Tensor | None = None  # every sequence's tokens, by seq_index
+    states: Sequence[LayerState] = ()  # for each of the model's `recurrent_layers`
 
 
 @dataclass(frozen=True)
@@ -53,12 +62,15 @@ def pack(
     block_tables: Ints,
     block_size: int,
     window: int = 0,
+    stride: int = 1,
 ) -> Packing:
     chunks, offsets = unroll(counts)
     positions, key_counts = starts[chunks] + offsets, starts + counts
     cu_seqlens = np.zeros(len(counts) + 1, np.int32)
     counts.cumsum(out=cu_seqlens[1:])
     tables = block_tables[seq_indices, : -(-key_counts.max() // block_size)]
+    if stride > 1:
+        tables *= stride
     slots = tables[chunks, positions // block_size] * block_size + positions % block_size
     spans = Spans(cu_seqlens, positions, key_counts, tables, window)
     return Packing(spans, seq_indices[chunks], slots)

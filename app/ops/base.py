@@ -18,6 +18,7 @@ from ..sharding.group import Group
 from ..sharding.layers import Linear, ParallelVocabulary
 from .experts import ExpertActivation, ExpertMatrices, Experts, Router
 from .quantized import Quantized
+from .recurrent import Recurrence, StateShape
 
 Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -249,6 +250,9 @@ class Ops(ABC):
 
     @abstractmethod
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention: ...
+
+    @abstractmethod
+    def recurrence(self, shape: StateShape) -> Recurrence: ...
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ class DraftPolicy:
         for seq in decoding:
             start = seq.computed + seq.unverified_drafts  # at the latest
             count = min(deepest, min(seq.final_len - 1, self.drafter.max_position) - start)
+            if snapshot := seq.table.next_snapshot:  # the step that gets there must be sure to
+                count = min(count, snapshot - 1 - start)
             if count > 0 and (drafts := self._propose(seq, start, count, len(decoding))):
                 offers[seq] = drafts
         if not offers:

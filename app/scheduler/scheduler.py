@@ -27,6 +27,7 @@ class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     sequences: list[Sequence] = field(default_factory=list)  # one for each chunk of the plan
     first_admitted: list[Sequence] = field(default_factory=list)
+    paused: list[Sequence] = field(default_factory=list)  # in mid-prompt, for a snapshot
 
 
 class Scheduler:
@@ -174,16 +175,27 @@ class Scheduler:
             # A preempted sequence first waits for its token in flight, which the workers need.
             if encoder_budget < 0 or seq.pending or admitted_tokens >= MAX_ADMITTED_TOKENS:
                 return
+            if step.paused and self._awaits_snapshot(seq, step.paused):
+                return
             if not self._admit(step, seq):
                 self.out_of_room = True
                 return
             budget -= self._add_chunk(step, seq, budget)
             admitted_tokens += len(seq.tokens)
 
+    def _awaits_snapshot(self, seq: Sequence, paused: list[Sequence]) -> bool:
+        """The next step takes a snapshot of this sequence's prefix, which it need not compute."""
+        return any(
+            other.computed <= seq.reusable
+            and self.cache.shares_prefix(seq.table, seq.tokens, other.table, other.computed)
+            for other in paused
+        )
+
     def _admit(self, step: Step, seq: Sequence) -> bool:
         table, plan = seq.table, step.plan
+        reserved = sum(len(other.tokens) - other.computed for other in step.paused)
         cached = self.cache.admit(
-            table, seq.tokens, seq.reusable, self.token_budget, len(seq.source)
+            table, seq.tokens, seq.reusable, self.token_budget, len(seq.source), reserved
         )
         if cached is None:
             return False
@@ -193,9 +205,14 @@ class Scheduler:
         if seq.cached_tokens is None:
             seq.cached_tokens, seq.tokens = cached, seq.tokens[:]
             step.first_admitted.append(seq)
-        plan.admissions.append(
-            Admission(seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source)
+        admission = Admission(
+            seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source
         )
+        plan.admissions.append(admission)
+        if state := table.state:
+            admission.state = state.blocks
+            if cached:
+                plan.state_copies.append((state.restored_from, state.blocks))
         for group, held in enumerate(table.groups):
             if held.blocks:
                 plan.new_blocks.append((seq.seq_index, group, held.first, held.blocks[:]))
@@ -205,14 +222,21 @@ class Scheduler:
         """Returns its size, or 0 if the sequence itself was preempted for lack of blocks."""
         plan, chunk, start = step.plan, len(step.sequences), seq.computed
         known = len(seq.tokens) + seq.pending
-        if (size := known - start) > 1:
+        table, size = seq.table, known - start
+        if at_snapshot := 0 < start == table.next_snapshot:
+            self.cache.plan_snapshot(table, start)
+        if size > 1:
             size = min(size, budget)
             if plan.sampled and not self.waiting:
                 size = self._in_whole_tiles(size, self.token_budget - budget)
+            if table.next_snapshot:
+                size = min(size, table.next_snapshot - start)
         while not self._allocate(plan, seq, start, start + size + seq.unverified_drafts):
             self.preemptions += 1
             if self._requeue_last() is seq:
                 return 0
+        if at_snapshot and (copy := self.cache.take_snapshot(table, start)):
+            plan.state_copies.append(copy)
         step.sequences.append(seq)
         plan.seq_indices.append(seq.seq_index)
         plan.starts.append(start)
@@ -222,15 +246,17 @@ class Scheduler:
         if start < seq.prompt_len - 1 and seq.lacks_prompt_logprobs:
             plan.scored.append(chunk)
         seq.computed += size
-        if seq.computed // self.cache.block_size > seq.table.published:
+        if seq.computed == table.next_snapshot < len(seq.tokens):
+            step.paused.append(seq)
+        if seq.computed // self.cache.block_size > table.published:
             # Even this step's later chunks may read these blocks: a layer writes before it attends.
-            self.cache.publish(seq.table, seq.tokens, seq.computed)
+            self.cache.publish(table, seq.tokens, seq.computed)
         if seq.computed == known:
             plan.sampled.append(chunk)
             plan.awaits_masks |= seq.constrained
             seq.pending += 1
             if not (seq.constrained or self._drafting):
-                seq.fast_decode_until = min(self.cache.next_change(seq.table), seq.final_len)
+                seq.fast_decode_until = min(self.cache.next_change(table), seq.final_len)
         return size
 
     def _in_whole_tiles(self, size: int, planned: int) -> int:

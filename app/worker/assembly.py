@@ -45,15 +45,15 @@ def _decoder_runner(
     tokenizer_size: int,
     report: Callable[[Progress], None],
 ) -> tuple[Runner, int]:
-    ops, speculate = weights.ops, settings.speculate
+    ops, group, speculate = weights.ops, weights.group, settings.speculate
     if speculate and limits.tokens < 2:
         raise StartupError("--speculate needs a --max-num-batched-tokens of at least 2.")
     if not speculate or speculate == NGRAM:
         model = DeferredLastLayer(Decoder(spec, weights, limits.context))
         if not speculate:
-            return Runner(model, ops, limits, tokenizer_size), weights.bytes
+            return Runner(model, ops, limits, tokenizer_size, group=group), weights.bytes
         drafter = describe_drafter(ops.device, limits, limits.context)
-        return Runner(model, ops, limits, tokenizer_size, drafter), weights.bytes
+        return Runner(model, ops, limits, tokenizer_size, drafter, group=group), weights.bytes
     # The small one first, so that a wrong choice is refused in seconds.
     try:
         draft, reach, size = _load_draft(Path(speculate), weights, limits, tokenizer_size, report)
@@ -61,7 +61,7 @@ def _decoder_runner(
         raise StartupError(f"The draft model is unusable: {error}") from None
     model = DeferredLastLayer(Decoder(spec, weights, limits.context))
     drafter = describe_drafter(ops.device, limits, reach, size / weights.bytes)
-    runner = Runner(model, ops, limits, tokenizer_size, drafter, draft)
+    runner = Runner(model, ops, limits, tokenizer_size, drafter, draft, group)
     return runner, weights.bytes + size
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from ..models.batch import Batch, Chunks, LayerCache
 from ..models.t5 import T5
 from ..ops.base import Limits, Ops
-from ..protocol import FULL_CACHE, Progress, StepPlan
+from ..protocol import Progress, StepPlan
 from .graphs import GraphRunner
 from .paged_model import PagedModel, Prepared
-from .tables import SequenceTable, TokenTable
+from .tables import SequenceTable, TableView, TokenTable
 
 
 class Encoder:
@@ -49,7 +49,7 @@ class Encoder:
         self._lengths[seq_indices] = lengths = list(map(len, sources))
         self._sources.set_tokens(seq_indices, sources)
         chunks = Chunks(seq_indices, [0] * len(sources), lengths)
-        (packing,) = self._sources.pack(chunks, FULL_CACHE)
+        (packing,) = self._sources.pack(chunks, [TableView()])
         self._attention.plan(packing.spans)
         cells, positions = self._sources.cells(packing), packing.spans.positions
         self._graphs({"cells": cells, "positions": positions, "slots": packing.slots})

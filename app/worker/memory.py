@@ -39,12 +39,13 @@ class MemoryGauge:
         )
 
     def cache_blocks(self, runner: Runner) -> int:
-        block_size, block_bytes = runner.ops.block_size, runner.block_bytes
+        block_size, one_state = runner.ops.block_size, runner.cache_bytes(0)
+        block_bytes = runner.cache_bytes(1) - one_state
         if self._device.type == "cuda":
-            room = self._gpu_room(runner) // block_bytes
+            room = (self._gpu_room(runner) - one_state) // block_bytes
             default = room
         else:
-            room = self._free() // self._sharers // block_bytes
+            room = (self._free() // self._sharers - one_state) // block_bytes
             one_context = -(-runner.limits.context // block_size)
             default = min(max(CPU_CACHE // block_bytes, one_context), room // 4)
         asked = self._settings.kv_cache_tokens

@@ -1,18 +1,20 @@
 """A model wired to its cache, its attention and its graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..kv_cache.groups import Grouping
-from ..kv_cache.storage import CacheLayout
+from ..kv_cache.storage import Storage
 from ..models.base import Model
-from ..models.batch import Batch, Chunks, LayerCache, Packing
-from ..ops.base import Attention, Heads, Limits, Ops
+from ..models.batch import Batch, Chunks, LayerCache, LayerState, Packing
+from ..ops.base import Heads, Ints, Limits, Ops
+from ..ops.recurrent import StateShape
 from ..protocol import Progress
 from .graphs import Buckets, GraphRunner
-from .tables import TokenTable
+from .states import States
+from .tables import TableView, TokenTable
 
 
 @dataclass(frozen=True)
@@ -20,63 +22,101 @@ class Prepared:
     """A step whose attention is planned. Only the latest can be run."""
 
     chunks: Chunks
-    packings: list[Packing]  # for each cache group
+    packings: list[Packing]  # for each view of the block tables
+    commits: Ints | None
 
 
 class PagedModel:
     def __init__(
-        self, model: Model, ops: Ops, limits: Limits, table: TokenTable, grouping: Grouping
+        self,
+        model: Model,
+        ops: Ops,
+        limits: Limits,
+        table: TokenTable,
+        grouping: Grouping,
+        drafts: int = 0,
     ) -> None:
-        self.model, self._ops, self._table, self._grouping = model, ops, table, grouping
-        self._groups = [group for group in grouping.groups if group.kind != "cross"]
-        self.heads = model.cached_layers[0].heads if model.cached_layers else Heads(1, 1, 0)
-        page = self.heads.kv, ops.block_size, self.heads.dim
-        parts = 1 if self.heads.latent else 2
-        self._layout = CacheLayout(grouping.layers_per_block, *page, ops.dtype, parts)
-        self.block_bytes = self._layout.block_bytes + model.own_cache_bytes * ops.block_size
-        self._attentions: list[Attention] = []
-        if model.cached_layers:
-            self._attentions = [ops.attention(self.heads, limits) for _ in self._groups]
-        self.cross_attention = None
+        """`grouping` is of the layers that share no cache. A sequence may have `drafts` at once."""
+        self.model, self._ops, self._table = model, ops, table
+        layers = model.cached_layers
+        self.heads = layers[0].heads if layers else Heads(1, 1, 0)
+        keepers = [at for at, layer in enumerate(layers) if layer.shares is None]
+        self._stored = [  # each layer's place among the keepers
+            keepers.index(at if layer.shares is None else layer.shares)
+            for at, layer in enumerate(layers)
+        ]
+        kept = [layers[at].heads for at in keepers]
+        self._storage = storage = Storage(kept, grouping.of_layer, ops.block_size, ops.dtype)
+        self.block_bytes = storage.block_bytes + model.own_cache_bytes * ops.block_size
+
+        # Layers with the same view and heads share one plan.
+        views = [
+            TableView(group, grouping.groups[group].window, stride)
+            for group, stride in zip(grouping.of_layer, storage.strides, strict=True)
+        ]
+        wanted = [(views[at], layer.heads) for at, layer in zip(self._stored, layers, strict=True)]
+        plans = list(dict.fromkeys(wanted))
+        self._plan_of_layer = list(map(plans.index, wanted))
+        self._views = [view for view, _ in plans] or [TableView()]
+        self._attentions = [ops.attention(heads, limits) for _, heads in plans]
+        self.cross_attention = self.states = None
         if model.has_encoder:
             self.cross_attention = ops.attention(self.heads, limits, causal=False)
+        if recurrent := model.recurrent_layers:
+            step, pool = (limits.sequences, limits.tokens), (storage.parts, storage.part_bytes)
+            shape = StateShape(recurrent[0], len(recurrent), drafts, *step, *pool)
+            self.states = States(ops, shape, table.block_tables)
+
         self.buckets = Buckets(limits.tokens, ops.pads_rows and model.is_native)
-        self._slot_names = [f"slots{group}" for group in range(len(self._groups))]
+        self._slot_names = [f"slots{view}" for view in range(len(self._views))]
         padding = {"cells": 0, "positions": 0} | dict.fromkeys(self._slot_names, -1)
         self._graphs = GraphRunner(self._forward, ops, self.buckets, padding)
         self._chunks = Chunks()
         self.allocate_cache(1)  # enough for a trial step
 
     def allocate_cache(self, pool_size: int) -> None:
-        parts = self._layout.allocate(pool_size, self._ops.device)
-        self.cache = [parts[part] for _, part in self._grouping.places]  # for each layer
+        self._memory = self._storage.allocate(pool_size, self._ops.device)
+        self.cache = [self._storage.layer(self._memory, at) for at in self._stored]
+        if self.states:
+            self.states.attach(self._memory)
 
     def capture_graphs(self, report: Callable[[Progress], None], task: str) -> Tensor:
         """Returns the tensor that all hidden states start in from now on."""
         return self._graphs.capture(report, task)
 
-    def prepare(self, chunks: Chunks) -> Prepared:
-        packings = self._table.pack(chunks, self._groups)
+    def prepare(self, chunks: Chunks, drafts: Sequence[int] = ()) -> Prepared:
+        """`drafts` has how many of each sequence's last tokens may yet be rejected."""
+        packings = self._table.pack(chunks, self._views)
         for attention, packing in zip(self._attentions, packings, strict=False):
             attention.plan(packing.spans)
-        return Prepared(chunks, packings)
+        commits = None
+        if self.states:
+            commits = self.states.plan(chunks, packings[0].spans.cu_seqlens, drafts)
+        return Prepared(chunks, packings, commits)
 
     def run(self, step: Prepared) -> Tensor:
         self._chunks, first = step.chunks, step.packings[0]
         inputs = {"cells": self._table.cells(first), "positions": first.spans.positions}
         for name, packing in zip(self._slot_names, step.packings, strict=True):
             inputs[name] = packing.slots
+        if self.states and step.commits is not None:
+            self.states.commit(step.commits)
         return self._graphs(inputs)
 
     def _forward(self, cells: Tensor, positions: Tensor, **slots: Tensor) -> Tensor:
         caches = [
-            LayerCache(blocks, slots[self._slot_names[group]], self._attentions[group])
-            for blocks, (group, _) in zip(self.cache, self._grouping.places, strict=True)
+            LayerCache(blocks, slots[self._slot_names[plan]], self._attentions[plan])
+            for blocks, plan in zip(self.cache, self._plan_of_layer, strict=True)
+        ]
+        states = [
+            LayerState(self._memory, slots[self._slot_names[0]], self.states.recurrence, layer)
+            for layer in range(len(self.model.recurrent_layers))
+            if self.states
         ]
         history = self._table.tokens
         # Start-up only compiles our kernels, while another library's code really runs.
         take = self._ops.take if self.model.is_native else Tensor.__getitem__
         token_ids = take(history.view(-1), cells)
         return self.model(
-            Batch(token_ids, positions, caches, self.cross_attention, self._chunks, history)
+            Batch(token_ids, positions, caches, self.cross_attention, self._chunks, history, states)
         )

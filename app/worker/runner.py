@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kv_cache.groups import group_layers, pool_size
+from ..kv_cache.groups import Grouping, group_layers, pool_size
 from ..models.base import Model
 from ..models.batch import Chunks
 from ..models.t5 import T5
 from ..ops.base import Ints, Limits, Ops
-from ..protocol import Drafter, Progress, StepPlan, StepResult
+from ..protocol import MAX_DRAFTS, CacheGroup, Drafter, Progress, StepPlan, StepResult
+from ..sharding.group import Group
 from .encoder import Encoder
 from .graphs import Buckets
 from .paged_model import PagedModel
@@ -42,23 +43,23 @@ class Runner:
         tokenizer_size: int,
         drafter: Drafter | None = None,
         draft_model: Model | None = None,
+        group: Group | None = None,
     ) -> None:
         """With a `drafter`, drafts come from the `draft_model` or else from the plans."""
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
         self.drafter = drafter
+        group, has_encoder = group or Group(), model.has_encoder
         # A draft model shares the block tables, and may have to catch up from any position.
-        windows = [
-            layer.window if layer.window < limits.context and not draft_model else 0
-            for layer in model.cached_layers
-        ]
-        grouping = group_layers(windows, cross=model.has_encoder)
-        self.cache_groups = tuple(grouping.groups)
-        self.reuses_prefixes = bool(windows) and not model.has_encoder
-        self.table = table = SequenceTable(ops, limits, tokenizer_size, len(grouping.groups))
+        # Beside states, the blocks that a window has left could hold anything.
+        whole = draft_model or model.recurrent_layers
+        grouping = _group_layers(model, 0 if whole else limits.context, group)
+        groups = grouping.groups + [CacheGroup("cross")] * has_encoder
+        self.reuses_prefixes = bool(model.cached_layers) and not has_encoder
+        self.table = table = SequenceTable(ops, limits, tokenizer_size, len(groups))
         # Attention takes its fast path for one decoding token a sequence, and drafts are more.
         drafts = drafter.max_tokens if drafter else 0
         wide = replace(limits, sequences=max(limits.sequences, drafts))
-        self._model = PagedModel(model, ops, wide, table, grouping)
+        self._model = PagedModel(model, ops, wide, table, grouping, MAX_DRAFTS if drafter else 0)
         draws = Buckets(max(limits.sequences, SCORED_TOKENS), ops.pads_rows)
         self._sampler = Sampler(model.logits, ops, table, draws, tokenizer_size)
         self.token_counts = sorted({*self._model.buckets.sizes, *draws.sizes})  # that matmuls see
@@ -67,17 +68,24 @@ class Runner:
         if isinstance(model, T5):
             self.encoder = Encoder(model, self._model, ops, limits, table)
         self._proposer: Proposer | None = None
+        self._draft_states = None
         if draft_model:
-            self._proposer = DraftModel(draft_model, ops, wide, table, draws, tokenizer_size)
+            self._proposer = draft = DraftModel(
+                draft_model, ops, wide, table, draws, tokenizer_size
+            )
+            self._draft_states = draft.states
         elif drafter:
             self._proposer = NgramProposer(table)
         self._verifier = self._proposer and Verifier(self._proposer, self._model, ops, table)
 
-    @property
-    def block_bytes(self) -> int:
-        """Of one block for every layer."""
+        if states := [each for each in (self._model.states, self._draft_states) if each]:
+            blocks = max(each.recurrence.blocks for each in states)
+            groups.append(CacheGroup("state", blocks=-group.minimum(-blocks)))
+        self.cache_groups = tuple(groups)
+
+    def cache_bytes(self, num_blocks: int) -> int:
         draft = self._proposer.block_bytes if self._proposer else 0
-        return pool_size(self.cache_groups, self._model.block_bytes + draft)
+        return pool_size(self.cache_groups, num_blocks) * (self._model.block_bytes + draft)
 
     def allocate_cache(self, num_blocks: int) -> None:
         blocks = pool_size(self.cache_groups, num_blocks)
@@ -95,6 +103,10 @@ class Runner:
 
     def forward(self, plan: StepPlan) -> Forward:
         self.table.update(plan)
+        if self._model.states:
+            self._model.states.update(plan, copies=True)
+        if self._draft_states:  # a draft model lags, so its snapshots would be of other tokens
+            self._draft_states.update(plan, copies=False)
         if self._verifier:
             plan, drafted, step = self._verifier.prepare(plan)
         else:
@@ -136,3 +148,12 @@ class Runner:
             )
 
         return result
+
+
+def _group_layers(model: Model, context: int, group: Group) -> Grouping:
+    """Alike on every rank, though their shares of the heads differ."""
+    layers = [layer for layer in model.cached_layers if layer.shares is None]
+    windows = [layer.window if layer.window < context else 0 for layer in layers]
+    kinds = {(layer.window, layer.heads.dim): layer.heads for layer in layers}
+    sizes = {kind: group.minimum(heads.kv) * heads.dim for kind, heads in kinds.items()}
+    return group_layers(windows, [sizes[layer.window, layer.heads.dim] for layer in layers])

@@ -71,7 +71,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         block_size=ops.block_size,
         num_blocks=num_blocks,
         weight_bytes=weight_bytes,
-        cache_bytes=num_blocks * runner.block_bytes,
+        cache_bytes=runner.cache_bytes(num_blocks),
         reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
         cache_groups=runner.cache_groups,
         token_tile=ops.token_tile,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +11,19 @@ from numpy.typing import NDArray
 from ..models.batch import Chunks, Packing, pack
 from ..ops.base import DRAW, Ints, Limits, Ops
 from ..ops.tiles import unroll
-from ..protocol import CacheGroup, Sampling, StepPlan
+from ..protocol import Sampling, StepPlan
 
 NO_LOGPROBS = -1
 Biases = NDArray[np.void]
 _BIAS = np.dtype([("token", np.int64), ("amount", np.float32)])
+
+
+class TableView(NamedTuple):
+    """How some layers read a cache group's block table."""
+
+    group: int = 0
+    window: int = 0
+    stride: int = 1  # see Storage
 
 
 class TokenTable:
@@ -35,11 +44,12 @@ class TokenTable:
         device_cells, device_values = self._ops.upload(np.stack([cells, values]))
         self.tokens.view(-1)[device_cells] = device_values
 
-    def pack(self, chunks: Chunks, groups: Sequence[CacheGroup]) -> list[Packing]:
+    def pack(self, chunks: Chunks, views: Sequence[TableView]) -> list[Packing]:
         seq_indices, starts, counts = np.array(chunks[:3], np.int32)
+        tables, size = self.block_tables, self._ops.block_size
         return [
-            pack(seq_indices, starts, counts, tables, self._ops.block_size, group.window)
-            for group, tables in zip(groups, self.block_tables, strict=False)
+            pack(seq_indices, starts, counts, tables[group], size, window, stride)
+            for group, window, stride in views
         ]
 
     def cells(self, packing: Packing) -> Ints:

@@ -27,6 +27,7 @@ class Worker:
         self.groups, self.block_size, self.rng = groups, block_size, rng
         self.slots, self.sequences = {}, {}
         self.accepted = {}  # by seq_index, in the last step
+        self.replayed = {}  # the same, in the sequence's own last step
 
     def run(self, plan, salts):
         for admission in plan.admissions:
@@ -42,7 +43,12 @@ class Worker:
             end = starts[chunk] + counts[chunk]
             drafted[index] = self.draft(plan.seq_indices[chunk], end, drafts)
             counts[chunk] += drafted[index]
-        self.attend(plan, list(zip(plan.seq_indices, salts, starts, counts, strict=True)))
+        chunks = list(zip(plan.seq_indices, salts, starts, counts, strict=True))
+        for source, target in plan.state_copies:
+            self.write_state(target, self.read_state(source))
+        self.attend(plan, chunks)
+        if self.groups[-1].kind == "state":
+            self.recur(plan, chunks)
 
         result, self.accepted = StepResult([]), {}
         for chunk in plan.scored:
@@ -55,7 +61,7 @@ class Worker:
             seq_index, end = plan.seq_indices[chunk], starts[chunk] + plan.counts[chunk]
             first, *further = self.sample(seq_index, end, drafted.get(index, 0))
             result.tokens.append(first)
-            self.accepted[seq_index] = len(further)
+            self.accepted[seq_index] = self.replayed[seq_index] = len(further)
             if drafted.get(index):
                 result.verdicts[index] = Verdict(drafted[index], further, [None] * len(further))
         return result
@@ -66,6 +72,8 @@ class Worker:
             admission, tokens, table = self.sequences[seq_index]
             source = tuple(admission.source)
             for number, group in enumerate(self.groups):
+                if group.kind == "state":
+                    continue
                 first = max(start - group.window + 1, 0) if group.window else 0
                 crosses = group.kind == "cross"
                 for at in range(len(source)) if crosses else range(first, start + count):
@@ -77,6 +85,27 @@ class Worker:
         assert len(dict(written)) == len(written), "two tokens share a slot"
         self.slots |= written
         assert all(self.slots[slot] == content for slot, content in read)
+
+    def recur(self, plan, chunks):
+        """A state holds its tokens up to the drafts. Accepted ones enter it a step later."""
+        admitted = {admission.seq_index for admission in plan.admissions}
+        for (seq_index, salt, start, _), own in zip(chunks, plan.counts, strict=True):
+            admission, tokens, _ = self.sequences[seq_index]
+            replayed = 0 if seq_index in admitted else self.replayed[seq_index]
+            if start:
+                assert self.read_state(admission.state) == (salt, tokens[: start - replayed])
+            self.write_state(admission.state, (salt, tokens[: start + own]))
+            self.replayed[seq_index] = 0
+
+    def read_state(self, blocks):
+        cells = [self.slots[block, at] for block in blocks for at in range(self.block_size)]
+        content = cells[0][1]
+        assert cells == [(at // self.block_size, content) for at in range(len(cells))]
+        return content
+
+    def write_state(self, blocks, content):
+        for index, block in enumerate(blocks):
+            self.slots |= {(block, at): (index, content) for at in range(self.block_size)}
 
     def draft(self, seq_index, length, drafts):
         """Like the real one, it may draft nothing. A draft model is right three times in four."""

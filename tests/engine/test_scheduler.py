@@ -2,11 +2,15 @@
 
 import random
 from collections import Counter, deque
+from itertools import chain
 
 import pytest
+import torch
 
 from tailrace.kv_cache.groups import group_layers, peak_blocks
 from tailrace.kv_cache.manager import BlockTable, CacheManager
+from tailrace.kv_cache.storage import Storage
+from tailrace.ops.base import Heads
 from tailrace.protocol import CacheGroup, Drafter, Sampling, StepResult
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
@@ -30,19 +34,25 @@ def random_sequence(rng, room, encoded):
 def audit(scheduler, max_seqs):
     pool, running = scheduler.cache.pool, scheduler.running
     held = Counter(block for seq in running for own in seq.table.groups for block in own.blocks)
+    for state in filter(None, (seq.table.state for seq in running)):
+        held.update(chain(state.blocks, *state.unconfirmed.values()))
     assert pool.holders == [held[block] for block in range(pool.size)]
     assert pool.free == pool.size - len(held)
     indices = scheduler.free_indices + [seq.seq_index for seq in running]
     assert sorted(indices) == list(range(max_seqs))
 
 
-def simulate(seed, speculate):
+def simulate(seed, speculate, recurrent=False):
     rng = random.Random(seed)
-    encoded, block_size = rng.random() < 0.2 and not speculate, rng.choice([1, 2, 4])
+    encoded, block_size = rng.random() < 0.2 and not (speculate or recurrent), rng.choice([1, 2, 4])
     num_blocks, max_seqs = rng.randint(4, 30), rng.randint(1, 6)
     budget = 24 if encoded else rng.randint(1, 20)
     drafter = speculate and Drafter(speculate == "model", 16, rng.randint(20, 40), 0.01, 0, 0, 0)
-    groups = group_layers([0] if encoded else rng.choice(WINDOWS), encoded).groups
+    groups = group_layers([0] if encoded else rng.choice(WINDOWS)).groups
+    groups += [CacheGroup("cross")] * encoded
+    if recurrent:
+        groups.append(CacheGroup("state", blocks=rng.randint(1, 3)))
+        num_blocks *= rng.randint(1, 3)
     cache = CacheManager(num_blocks, block_size, not encoded, groups)
     token_tile, depth = 1 + seed % 3, 2 if drafter else 2 + seed % 2
     scheduler, counted = Scheduler(cache, max_seqs, budget, drafter, token_tile), Counter()
@@ -71,6 +81,7 @@ def simulate(seed, speculate):
             assert sum(step.plan.counts) + drafts <= (min(budget, 16) if drafts else budget)
             assert sum(len(admission.source) for admission in step.plan.admissions) <= budget
             counted["after drafts"] += len(step.plan.after_drafts)
+            counted["paused"] += len(step.paused)
             results.append(worker.run(step.plan, [seq.table.salt for seq in step.sequences]))
         assert results or not live, "nothing moves"
         if not has_choices:
@@ -80,6 +91,8 @@ def simulate(seed, speculate):
                 assert live[0].computed == 0, "the oldest was passed over"
         audit(scheduler, max_seqs)
         counted["left a window"] += any(t.first for s in scheduler.running for t in s.table.groups)
+        states = [seq.table.state for seq in scheduler.running if seq.table.state]
+        counted["unconfirmed snapshots"] += any(state.unconfirmed for state in states)
         counted["preempted with drafts"] += any(s.unverified_drafts for s in scheduler.waiting)
         if results:
             for verdict in results[0].verdicts.values():
@@ -110,6 +123,59 @@ def test_drafts_change_no_token_and_leak_no_block(speculate):
     counted = sum((simulate(seed, speculate) for seed in range(150)), Counter())
     assert min(counted[name] for name in ("accepted", "rejected", "after drafts", "hits")) > 500
     assert counted["preempted with drafts"] > 10
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram", "model"])
+def test_no_state_is_read_that_other_tokens_went_into(speculate):
+    counted = sum((simulate(seed, speculate, recurrent=True) for seed in range(120)), Counter())
+    assert min(counted[name] for name in ("hits", "hits in windows", "paused")) > 500
+    assert counted["preemptions"] > 20
+    assert counted["rejected" if speculate else "unconfirmed snapshots"] > 100
+
+
+class Hybrid:
+    """Serves requests with blocks of 16 tokens and states of 5 blocks, and counts the work."""
+
+    def __init__(self, blocks=2000):
+        groups = [CacheGroup("full"), CacheGroup("state", blocks=5)]
+        self.scheduler = Scheduler(CacheManager(blocks, 16, groups=groups), 64, 512)
+
+    def serve(self, *prompts, max_tokens=1):
+        """Returns the sequences, and how many tokens were computed."""
+        sequences, computed = [Sequence(prompt, max_tokens) for prompt in prompts], 0
+        self.scheduler.add(*sequences)
+        while step := self.scheduler.schedule():
+            computed += sum(step.plan.counts)
+            list(self.scheduler.update(StepResult([2] * len(step.plan.sampled))))
+        return sequences, computed
+
+
+@pytest.mark.parametrize("length", range(1000, 1016, 3))
+def test_the_next_turn_starts_from_a_snapshot(length):
+    hybrid, prompt, opening = Hybrid(), list(range(length)), [7] * 19
+    (first,), _ = hybrid.serve(prompt + opening, max_tokens=300)
+    assert hybrid.serve(first.tokens + [3] * 20)[1] <= 20 + 64, "with the reply as it was"
+    assert hybrid.serve(prompt + [3] * 20)[1] <= 20 + 24, "with the thought dropped"
+
+
+def test_prompts_that_share_a_system_prompt_compute_it_once():
+    hybrid, system = Hybrid(), list(range(3000))
+    hybrid.serve(system + [1] * 100)
+    assert hybrid.serve(system + [2] * 100)[1] <= 256 + 16
+    assert hybrid.serve(system + [3] * 100)[1] <= 100 + 16, "a snapshot lies where they part"
+
+
+def test_choices_wait_for_the_snapshot_of_their_prompt():
+    sequences, computed = Hybrid().serve(*[list(range(700))] * 8)
+    assert all(seq.finished for seq in sequences)
+    assert computed <= 700 + 7 * (24 + 16)
+
+
+def test_memory_moves_between_states_and_blocks():
+    hybrid = Hybrid(blocks=115)
+    assert hybrid.serve(list(range(115 * 16)))[0][0].finished
+    hybrid.scheduler.add(*(Sequence([at], 1) for at in range(30)))
+    assert len(hybrid.scheduler.schedule().sequences) == 120 // 6
 
 
 def step_once(scheduler):
@@ -151,9 +217,18 @@ def test_newcomers_do_not_starve_a_request_with_many_choices():
 def test_layers_are_grouped_with_little_waste(windows, groups, layers):
     grouping = group_layers(windows)
     assert [group.window for group in grouping.groups] == groups
-    assert grouping.layers_per_block == layers
-    assert len(set(grouping.places)) == len(windows)
-    assert [grouping.groups[group].window for group, _ in grouping.places] == windows
+    assert max(Counter(grouping.of_layer).values()) == layers
+    assert [grouping.groups[group].window for group in grouping.of_layer] == windows
+
+
+def test_layers_of_two_sizes_fill_their_blocks_and_never_overlap():
+    windows, heads = ([8] * 5 + [0]) * 10, ([Heads(4, 4, 2)] * 5 + [Heads(4, 1, 4)]) * 10
+    grouping = group_layers(windows, [h.kv * h.dim for h in heads])
+    storage = Storage(heads, grouping.of_layer, 2, torch.float32)
+    memory = storage.allocate(len(grouping.groups), torch.device("cpu"))
+    for layer, group in enumerate(grouping.of_layer):  # each group takes the block of its number
+        storage.layer(memory, layer)[group * storage.strides[layer]] += 1
+    assert (memory.view(torch.float32) == 1).all()
 
 
 def test_a_hit_is_the_longest_that_every_group_can_serve():

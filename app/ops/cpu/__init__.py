@@ -17,8 +17,10 @@ from ...sharding.layers import Linear, ParallelVocabulary
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops
 from ..experts import ExpertActivation, ExpertMatrices, Router
 from ..quantized import Quantized
+from ..recurrent import Recurrence, StateShape
 from ..reference import sampling
 from .attention import PagedAttention
+from .delta import DeltaRecurrence
 from .experts import PackedExperts
 from .formats import ACTIVATIONS, FORMATS, address, dense, dense_rows
 from .library import load_kernels
@@ -186,6 +188,9 @@ class CpuOps(Ops):
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
         return PagedAttention(self, heads, limits, causal, self._kernels)
+
+    def recurrence(self, shape: StateShape) -> Recurrence:
+        return DeltaRecurrence(shape, self._kernels)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         logits, draws = logits if logits.stride(1) == 1 else logits.contiguous(), draws.contiguous()

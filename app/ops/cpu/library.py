@@ -28,6 +28,7 @@ _SIGNATURES = {
     "rotate_and_cache": "ppppppppfiiiiii",
     "rotate_and_cache_latent": "pppppppppfllliiiiii",
     "attend": "ppppppfiiii",
+    "gated_delta": "ppppppppflli",
     "sample": "pppiiii",
 }
 

@@ -13,11 +13,13 @@ from ...sharding.layers import Linear
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from ..experts import ExpertActivation, ExpertMatrices, Experts, Router
 from ..quantized import Quantized
+from ..recurrent import Recurrence, StateShape
 from . import elementwise, indexing, sampling
 from .attention.latent import rotate_and_cache_latent
 from .attention.paged import PagedAttention
 from .attention.plan import PAGE
 from .chip import Chip
+from .delta import TiledRecurrence
 from .launch import compile_only
 from .matmul.dispatch import DenseLinear, Dispatcher, PackedLinear
 from .matmul.fp8 import Fp8Linear
@@ -114,6 +116,9 @@ class CudaOps(Ops):
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
         return PagedAttention(self, heads, limits, causal, self.chip, self._early)
+
+    def recurrence(self, shape: StateShape) -> Recurrence:
+        return TiledRecurrence(shape, self)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(logits, draws)

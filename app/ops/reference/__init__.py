@@ -15,8 +15,10 @@ from ...sharding.layers import Linear
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from ..experts import SWIGLU_ALPHA, SWIGLU_LIMIT, ExpertActivation, ExpertMatrices, Experts, Router
 from ..quantized import Quantized
+from ..recurrent import Recurrence, StateShape
 from . import sampling
 from .attention import ReferenceAttention
+from .delta import ReferenceRecurrence
 from .experts import ReferenceExperts
 from .linear import TiledLinear
 from .packed_linear import PackedLinear
@@ -101,6 +103,9 @@ class ReferenceOps(Ops):
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
         return ReferenceAttention(self, heads, limits, causal)
+
+    def recurrence(self, shape: StateShape) -> Recurrence:
+        return ReferenceRecurrence(shape)
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(logits, draws)

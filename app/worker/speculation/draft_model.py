@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...kv_cache.groups import group_layers
+from ...kv_cache.groups import Grouping
 from ...models.base import Model
 from ...models.batch import Chunks
 from ...ops.base import Limits, Ops
-from ...protocol import Progress, StepPlan
+from ...protocol import FULL_CACHE, MAX_DRAFTS, Progress, StepPlan
 from ..graphs import Buckets
 from ..paged_model import PagedModel
 from ..sampler import Draws, Sampler
@@ -31,8 +31,10 @@ class DraftModel(Proposer):
         tokenizer_size: int,
     ) -> None:
         self._block_size, self._table, self._budget = ops.block_size, table, limits.tokens
-        grouping = group_layers([0] * len(model.cached_layers))
-        self._model = PagedModel(model, ops, limits, table, grouping)
+        keepers = sum(layer.shares is None for layer in model.cached_layers)
+        grouping = Grouping(list(FULL_CACHE), [0] * keepers)
+        self._model = PagedModel(model, ops, limits, table, grouping, MAX_DRAFTS)
+        self.states = self._model.states
         self._sampler = Sampler(model.logits, ops, table, draws, tokenizer_size)
         self.block_bytes = self._model.block_bytes
         self._computed = [0] * limits.sequences  # each sequence's tokens in this model's cache
@@ -57,7 +59,8 @@ class DraftModel(Proposer):
         starts = dict(zip(plan.seq_indices, plan.starts, strict=True)) if plan.admissions else {}
         for seq_index in (admission.seq_index for admission in plan.admissions):
             self._computed[seq_index] = 0
-            self._reused[seq_index] = starts[seq_index] // self._block_size
+            if not self.states:  # which must see every token
+                self._reused[seq_index] = starts[seq_index] // self._block_size
         for seq_index, _, first, blocks in plan.new_blocks:
             self._complete[blocks[max(self._reused[seq_index] - first, 0) :]] = False
         return wanted
@@ -74,7 +77,7 @@ class DraftModel(Proposer):
         self._advance(chunks, len(ready))  # only the last can have fallen short
         for depth in range(1, max((d.count for d in ready), default=0)):
             chunks = [(d.seq_index, d.start + depth - 1, 1) for d in ready if depth < d.count]
-            self._advance(chunks, len(chunks))
+            self._advance(chunks, len(chunks), depth)
         return ready
 
     def _catch_up(self, seq_index: int, length: int, budget: int) -> Chunk:
@@ -86,13 +89,14 @@ class DraftModel(Proposer):
         self._complete[blocks[: end // size]] = True
         return seq_index, start, end - start
 
-    def _advance(self, chunks: list[Chunk], drawing: int) -> None:
+    def _advance(self, chunks: list[Chunk], drawing: int, drafts: int = 0) -> None:
         """Compute the chunks, and draw a token after each of the first `drawing`."""
-        step = self._model.prepare(Chunks(*zip(*chunks, strict=True)))
+        owners, starts, counts = zip(*chunks, strict=True)
+        step = self._model.prepare(Chunks(owners, starts, counts), [drafts] * len(chunks))
         hidden, spans = self._model.run(step), step.packings[0].spans
         if drawing:
             sources, positions = spans.cu_seqlens[1 : drawing + 1] - 1, spans.key_counts[:drawing]
-            seq_indices = np.array(step.chunks.seq_indices[:drawing], np.int32)
+            seq_indices = np.array(owners[:drawing], np.int32)
             self._sampler.draw(hidden, Draws(sources, seq_indices, positions, {}))
         for seq_index, start, count in chunks:
             self._computed[seq_index] = start + count

@@ -91,10 +91,12 @@ class Verifier:
         self, plan: StepPlan, selected: list[Drafted]
     ) -> tuple[StepPlan, list[Drafted], Prepared]:
         drafted, counts = selected and self._proposer.propose(plan, selected), plan.counts[:]
+        drafts = [0] * len(counts) if drafted else []
         for d in drafted:
             counts[plan.sampled[d.index]] += d.count
+            drafts[plan.sampled[d.index]] = d.count
         chunks = Chunks(plan.seq_indices, plan.starts, counts, plan.scored)
-        return plan, drafted, self._model.prepare(chunks)
+        return plan, drafted, self._model.prepare(chunks, drafts)
 
 
 def _accept(draws: StepResult, drafted: list[Drafted], drafts: list[int]) -> StepResult:
