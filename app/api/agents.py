@@ -90,11 +90,12 @@ def unreadable(kind: str, refuse: bool, param: str) -> str:
     """What the model reads in place of an image or a file.
 
     Only the message that a user has just written is refused. An agent sends its history again
-    with every turn, so a refusal of anything else would never end.
+    with every turn, so a refusal of anything else would never end. Claude Code knows the
+    refusal's first words, and tries again without the image.
     """
     if refuse:
         raise RequestError(
-            f"This server reads only text; send the message without its {kind}.",
+            f"Could not process {kind}: this server reads only text; send the message without it.",
             param,
             "unsupported_parameter",
         )

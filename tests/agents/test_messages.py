@@ -213,7 +213,8 @@ def test_keys_and_errors(server):
 
 
 def test_only_a_new_image_from_the_user_is_refused(server):
-    assert "image" in server.refusal(PATH, **HI | {"messages": [user([IMAGE])]})["message"]
+    error = server.refusal(PATH, **HI | {"messages": [user([IMAGE])]})
+    assert error["message"].startswith("Could not process image")  # Claude Code then drops it
     seen = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
     messages = [user([IMAGE]), {"role": "assistant", "content": "So"}, user([seen, IMAGE])]
     assert prompt_of(server, messages=messages).count("image is left out") == 3

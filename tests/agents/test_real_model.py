@@ -146,16 +146,16 @@ def test_keys_share_no_cache_and_requests_are_counted_and_traced(real, collector
     assert attributes(span)["gen_ai.usage.cache_read.input_tokens"] == hit
 
 
-def test_a_stream_outlives_its_worker_and_a_full_queue_is_refused(real):
-    body = asking(MESSAGES, "Hi", 300)
-    expected = streamed_text(real.events(MESSAGES, **body))
-    [worker] = real.workers
-    with real.http.stream("POST", MESSAGES, json=body | {"stream": True}) as reply:
+@both
+def test_a_stream_outlives_its_worker_and_a_full_queue_is_refused(real, path):
+    body = asking(path, "Hi", 300)
+    expected = streamed_text(real.events(path, **body))
+    [worker], restarts = real.workers, real.metric("worker_restarts_total")
+    with real.http.stream("POST", path, json=body | {"stream": True}) as reply:
         events = read_events(reply)
-        begun = [next(events) for _ in range(4)]
+        begun = [next(events) for _ in range(6)]
         worker.suspend()
-        for path in (RESPONSES, MESSAGES):
-            assert real.refusal(path, 429, **asking(path, "So", 1))["type"] == "rate_limit_error"
+        assert real.refusal(path, 429, **asking(path, "So", 1))["type"] == "rate_limit_error"
         worker.kill()
         assert streamed_text([*begun, *events]) == expected
-    assert real.metric("worker_restarts_total") == 1
+    assert real.metric("worker_restarts_total") == restarts + 1

@@ -26,6 +26,7 @@ from tests.agents.support import (
 PATH = "/v1/responses"
 TIDE = {"type": "function", "name": "tide", "parameters": SCHEMA, "strict": False}
 PATCH = {"type": "custom", "name": "patch", "description": "Edits files."}
+MANY = [{"name": f"f{number}"} for number in range(300)]
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
@@ -194,6 +195,16 @@ def test_a_forced_call_that_breaks_its_schema_fails_before_it_is_done(server):
         list(server.openai.responses.create(**body, stream=True))
 
 
+def test_a_forced_custom_call_is_checked_against_its_grammar(server, respond):
+    rules = 'start: line+\nline: "+" /(.*)/ LF -> added\n%import common.LF'
+    tools = [PATCH | {"format": {"type": "grammar", "syntax": "lark", "definition": rules}}]
+    server.says({"Good": call("patch", input="+é\n+\n"), "Bad": call("patch", input="+é")})
+    assert respond(input="Good", tools=tools, tool_choice="required").output[0].input == "+é\n+\n"
+    assert respond(input="Bad", tools=tools).output[0].input == "+é"
+    with pytest.raises(openai.APIError, match="does not fit its grammar"):
+        respond(input="Bad", tools=tools, tool_choice="required")
+
+
 def test_loose_items_and_hints_change_nothing(server):
     plain = [
         {"role": "system", "content": "A\nB"},
@@ -303,6 +314,13 @@ def test_a_full_store_takes_from_the_key_that_holds_most():
     asyncio.run(fill())
 
 
+def test_stored_items_count_against_the_limits_on_a_body(server):
+    unread = {"type": "web_search_call", "action": "y" * (9 * 2**20)}
+    first = server.openai.responses.create(input=[unread, user("Hi")])
+    error = server.refusal(PATH, input=[unread, user("So")], previous_response_id=first.id)
+    assert "over 16,384 items or 16 MiB" in error["message"]
+
+
 def test_only_a_new_image_from_the_user_is_refused(server):
     assert "image" in server.refusal(PATH, input=[user([IMAGE])])["message"]
     called = {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"}
@@ -322,6 +340,7 @@ def test_only_a_new_image_from_the_user_is_refused(server):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "name"),
         ({"tools": [{"type": "functon", "name": "f"}]}, "tools.0: must be a tool"),
         ({"tools": [TIDE], "tool_choice": {"type": "function", "name": "f"}}, "no function 'f'"),
+        ({"tools": [{"type": "namespace", "name": n, "tools": MANY} for n in "ab"]}, "512 tools"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema"}}}, "schema"),
         ({"text": {"format": {"schema": SCHEMA}}}, "json_schema"),

@@ -50,6 +50,7 @@ def http(cluster, tiny_folder, collector):
     (application,) = config["applications"]
     application["args"] |= {"model": str(tiny_folder), "device": "cpu", "max_num_seqs": SEATS}
     application["args"] |= {"max_waiting_requests": 1, "allowed_hosts": ["ours.example"]}
+    application["args"] |= {"chat_template": TEMPLATE}
     replica, _ = application["deployments"]
     replica["autoscaling_config"] |= {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 0}
     replica["autoscaling_config"] |= {"target_ongoing_requests": 1, "look_back_period_s": 2}

@@ -1,8 +1,12 @@
 """Takes a custom tool's raw input out of the arguments that the model writes for it."""
 
+import asyncio
 import json
 import re
 
+from ....chat.events import Call
+from ....errors import RequestError, excerpt
+from ....text import lark
 from ...agents import arguments_object
 from .tools import RAW_INPUT
 
@@ -53,3 +57,15 @@ class RawInput:
         if len(values) == 1 and isinstance(values[0], str):  # models rename a lone parameter
             return values[0]
         return arguments if values else ""
+
+
+async def check_input(call: Call, grammar: str) -> None:
+    """Afterwards, since no mask can follow a grammar through the escapes of a JSON string."""
+    reader, name = RawInput(), excerpt(call.name)
+    text = reader.feed(call.arguments) + reader.finish(call.arguments)
+    try:
+        fits = await asyncio.to_thread(lark.fits, text, grammar)
+    except ValueError as error:
+        raise RequestError(f"The grammar of {name} cannot be used: {error}.", "tools") from None
+    if not fits:
+        raise RequestError(f"The model's input for {name} does not fit its grammar.", "tools")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec import Raw
 from msgspec.json import encode
 
-from ....chat.events import Text
+from ....chat.events import Call, Text
 from ....chat.request import Chat, ReplyDelta
 from ....errors import RequestError, TailraceError, drop_frames
 from ....generation.generation import Generation
@@ -18,6 +18,7 @@ from ...http.body import Json
 from ..logprobs import chat_logprobs
 from .dialect import RESPONSES
 from .output import Output
+from .raw_input import check_input
 from .request import ResponseRequest
 from .store import Owner, Store, Stored
 from .tools import Offer
@@ -40,6 +41,7 @@ class Reply:
         self, service: Service, body: ResponseRequest, response_id: str, offered: dict[str, Offer]
     ) -> None:
         self._service, self._id, self._logprobs = service, response_id, 0
+        self._offered = offered
         self._output = Output(response_id, offered, body.stream)
         self._response: Json = {
             "id": response_id,
@@ -61,6 +63,7 @@ class Reply:
 
     async def whole(self, chat: Chat, generation: Generation, keeping: Keeping | None) -> Json:
         [reply] = await chat.read_whole(await generation.results())
+        await self._check_grammars(chat, reply)
         await self._add(reply, generation, keeping)
         return self._response
 
@@ -74,6 +77,7 @@ class Reply:
             async for [choice] in generation.updates():
                 reply = chat.read(choice)
                 await chat.check_calls()
+                await self._check_grammars(chat, reply)
                 await self._add(reply, generation, keeping)
                 if data := output.take_events():
                     yield data
@@ -86,6 +90,12 @@ class Reply:
         """A whole stream that fails at once."""
         self._announce()
         return self._fail(error)
+
+    async def _check_grammars(self, chat: Chat, reply: ReplyDelta) -> None:
+        """Only of forced calls. An agent tells the model of a bad one, but stops at an error."""
+        for call in (event for event in reply.events if isinstance(event, Call) and event.complete):
+            if call.name in chat.checked and (grammar := self._offered[call.name].lark):
+                await check_input(call, grammar)
 
     def _announce(self) -> None:
         self._output.emit("response.created", response=self._response)

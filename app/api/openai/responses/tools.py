@@ -38,6 +38,11 @@ class Custom(Schema):
     description: str | None = None
     format: InputFormat = Field(default_factory=InputFormat)
 
+    @property
+    def lark(self) -> str | None:
+        format = self.format
+        return format.definition if (format.type, format.syntax) == ("grammar", "lark") else None
+
     def translated(self) -> chat.Tool:
         text, format = {"type": "string", "description": "The tool's raw input."}, self.format
         if format.type == "grammar" and format.syntax == "regex":
@@ -112,6 +117,7 @@ class Offer:
     namespace: str | None
     name: str
     shown: chat.Tool
+    lark: str | None  # the grammar of a custom tool's input
 
 
 def offers(tools: Iterable[Tool]) -> dict[str, Offer]:
@@ -124,7 +130,10 @@ def offers(tools: Iterable[Tool]) -> dict[str, Offer]:
         shown = replace(plain, name=full_name(namespace, plain.name), description=description)
         if shown.name in found and found[shown.name].namespace != namespace:
             raise RequestError(f"Two tools have the name {excerpt(shown.name)}.", "tools")
-        found[shown.name] = Offer(tool.type, namespace, plain.name, shown)
+        lark = tool.lark if isinstance(tool, Custom) else None
+        found[shown.name] = Offer(tool.type, namespace, plain.name, shown, lark)
+        if len(found) > MAX_TOOLS:
+            raise RequestError(f"A request may have {MAX_TOOLS} tools.", "tools")
 
     for tool in tools:
         if isinstance(tool, Namespace):
