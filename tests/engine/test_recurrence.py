@@ -24,6 +24,7 @@ CASES = [
     pytest.param("c", torch.float32, ODD, 50, id="c"),
     pytest.param("c", torch.bfloat16, DeltaHeads(2, 6, 128, 80, 3), 50, id="c-wide"),
     pytest.param("triton", torch.float16, ODD, 36, id="triton"),
+    pytest.param("triton", torch.float16, DeltaHeads(1, 1, 16, 16, 2), 33, id="triton-aligned"),
     pytest.param("triton", torch.bfloat16, QWEN, 300, id="triton-qwen", marks=gpu),
     pytest.param(
         "triton", torch.float16, DeltaHeads(5, 15, 64, 128, 4), 90, id="triton-half", marks=gpu
@@ -40,7 +41,11 @@ class Layer:
         else:
             self.ops = CpuOps(CPU, dtype, 2) if back_end == "c" else ReferenceOps(CPU, dtype)
         torch.manual_seed(0)
-        self.heads, device, part_bytes = heads, self.ops.device, heads.line * 4 * 37 + 64
+        self.heads, device, part_bytes = (
+            heads,
+            self.ops.device,
+            heads.line * 4 * (64 if heads.key_dim == heads.value_dim else 37) + 64,
+        )
         drawn = torch.randn(heads.taps, heads.convolved), torch.rand(heads.value) ** 3
         drawn += torch.randn(heads.value) * 3 - 2, torch.randn(heads.value_dim)
         self.weights = DeltaWeights(*(tensor.to(device) for tensor in drawn), 1e-6)

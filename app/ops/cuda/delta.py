@@ -25,8 +25,7 @@ from ..recurrent import DeltaWeights, Recurrence, StateShape, StateSpans
 from .launch import await_inputs, launch
 
 _TILE = 16
-_SLAB = 64  # the value dims of one program of the scan, 16 for each warp
-_STAGES = 3
+_SCAN = {"SLAB": 64, "STAGES": 3, "maxnreg": 168}  # a slab's value dims, 16 for each warp
 TILE, L2_EPS = tl.constexpr(_TILE), tl.constexpr(recurrent.L2_EPS)
 
 # A plan is [tokens, sequences, tiles | a record for each sequence | the record of each token | and
@@ -243,19 +242,28 @@ def _scan_kernel(
     S: "Any",
     SLAB: tl.constexpr,
     STAGES: tl.constexpr,
+    IN_ONE_PART: tl.constexpr,
 ) -> None:
     """Carries some value dims of one head's matrix through a sequence's tiles, in registers."""
     seq, head = tl.program_id(1), tl.program_id(0) // (S.DIMS // SLAB)
     if seq < tl.load(plan + 1):
         record, key_head = plan + HEADER + seq * S.RECORD, head // (S.HEADS // S.KEY_HEADS)
         token_origin, tile_origin, start, end, base, commit = _fields(record)
-        columns = tl.program_id(0) % (S.DIMS // SLAB) * SLAB + tl.arange(0, SLAB)
-        rows, dims = tl.arange(0, TILE), tl.arange(0, S.DIMS)[None, :]
-        slots = first_slot + 2 * (head * S.DIM + tl.minimum(columns, S.DIM - 1))
-        lines = (pool + _offset(record, pool_size, slots, S)).to(tl.pointer_type(tl.float32))
-        if S.SLOT % 4 == 0:
-            lines = tl.multiple_of(lines, 16)
-        stored, exists = lines[:, None] + dims, (columns < S.DIM)[:, None] & (dims < S.KEY_DIM)
+        first = tl.program_id(0) % (S.DIMS // SLAB) * SLAB
+        columns, rows = first + tl.arange(0, SLAB), tl.arange(0, TILE)
+        dims, slot = tl.arange(0, S.DIMS)[None, :], first_slot + 2 * head * S.DIM
+        if IN_ONE_PART:  # which saves a pointer for each line
+            floats = (pool + _offset(record, pool_size, slot + 2 * first, S)).to(
+                tl.pointer_type(tl.float32)
+            )
+            stored, exists = (
+                floats + (tl.arange(0, SLAB)[:, None] * S.SLOT + dims),
+                dims < S.KEY_DIM,
+            )
+        else:
+            lines = _offset(record, pool_size, slot + 2 * tl.minimum(columns, S.DIM - 1), S)
+            stored = (pool + lines).to(tl.pointer_type(tl.float32))[:, None] + dims
+            exists = (columns < S.DIM)[:, None] & (dims < S.KEY_DIM)
         # Only this program ever writes it. With a base of 0 it is not there yet.
         matrix = tl.load(stored, exists & (tl.full((1, 1), 0, tl.int32) < base), 0.0)
         await_inputs()
@@ -353,8 +361,9 @@ class TiledRecurrence(Recurrence):
         inputs, self._replays = heads.taps - 1 + shape.drafts, _TILE - 1 + shape.drafts
         replay_slots = heads.key + heads.value + triton.cdiv(2 * heads.value, heads.line)
         replays_at = inputs_at + inputs * mixed_heads
-        super().__init__(shape, triton.cdiv(replays_at + self._replays * replay_slots, 2))
-        self._dims = max(16, triton.next_power_of_2(heads.line))
+        self._dims = dims = max(16, triton.next_power_of_2(heads.line))
+        slots = replays_at + self._replays * replay_slots
+        super().__init__(shape, triton.cdiv(slots, 2 * dims) * dims)  # so that slabs are aligned
         self._mixed_heads, self._record = mixed_heads, FIELDS.value + self.blocks
         sizes = (
             *(heads.key, heads.value, heads.key_dim, heads.value_dim, heads.taps),
@@ -389,7 +398,7 @@ class TiledRecurrence(Recurrence):
         scales = x.new_empty(tiles, heads.value, 3, _TILE, dtype=torch.float32)
         result = x.new_empty(tokens, heads.value * heads.value_dim)
         state = self._plan, memory.view(x.dtype), memory.shape[1], 2 * layer * self.layer_lines
-        head_block, slab = max(1024 // dims, 1), min(_SLAB, dims)
+        head_block, slab = max(1024 // dims, 1), min(_SCAN["SLAB"], dims)
         by_token = tokens, triton.cdiv(self._mixed_heads, head_block)
         by_slab = heads.value * dims // slab, min(tokens, self.shape.sequences)
         decays = weights.decay_rates, weights.decay_biases
@@ -397,17 +406,9 @@ class TiledRecurrence(Recurrence):
         launch(_convolve_kernel, by_token, *state, x, mixed, weights.convolution, sizes, head_block)
         tiled = mixed, squares, scales
         launch(_tile_kernel, (tiles * heads.value,), *state, x, *tiled, *decays, sizes, num_warps=1)
-        launch(
-            _scan_kernel,
-            by_slab,
-            *state,
-            *tiled,
-            result,
-            sizes,
-            slab,
-            _STAGES,
-            num_warps=slab // 16,
-        )
+        options = _SCAN | {"SLAB": slab, "num_warps": slab // 16}
+        options["IN_ONE_PART"] = heads.value_dim == dims and self.part_lines % slab == 0
+        launch(_scan_kernel, by_slab, *state, *tiled, result, sizes, **options)
         gain = weights.norm, weights.eps
         launch(_finish_kernel, by_token, *state, x, mixed, result, *gain, sizes, head_block)
         return result
