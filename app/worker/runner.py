@@ -102,11 +102,11 @@ class Runner:
             self._proposer.capture_graphs(report)
 
     def forward(self, plan: StepPlan) -> Forward:
-        self.table.update(plan)
         if self._model.states:
             self._model.states.update(plan, copies=True)
         if self._draft_states:  # a draft model lags, so its snapshots would be of other tokens
             self._draft_states.update(plan, copies=False)
+        self.table.update(plan)
         if self._verifier:
             plan, drafted, step = self._verifier.prepare(plan)
         else:

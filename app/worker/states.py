@@ -27,7 +27,7 @@ class States:
         self._was_state[0] = True  # trial steps put everything there
 
     def update(self, plan: StepPlan, copies: bool) -> None:
-        """Before the step runs. Without `copies`, each sequence must start from its first token."""
+        """Before the block tables get the plan. Without `copies`, sequences must start at 0."""
         count, words, upload = self.recurrence.blocks, self._words, self._ops.upload
         for admission in plan.admissions:
             self._blocks[admission.seq_index] = admission.state[:count] or 0
