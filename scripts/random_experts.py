@@ -1,4 +1,4 @@
-"""Random checkpoints with experts, in the layouts that their models are published in.
+"""Random checkpoints with experts or recurrent layers, in the layouts they are published in.
 
 They are too large to build in memory, so each layer is written by a process of its own.
 """
@@ -36,7 +36,41 @@ _MOE = {
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+_HYBRID = {  # Qwen3.5-9B
+    "model_type": "qwen3_5",
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "intermediate_size": 12288,
+    "max_position_embeddings": 65536,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+}
+_HYBRID_MOE = _HYBRID | {  # Qwen3.5-35B-A3B
+    "model_type": "qwen3_5_moe",
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 EXPERT_SHAPES: dict[str, Config] = {
+    "hybrid": _HYBRID,
+    "hybrid-moe": _HYBRID_MOE,
+    "hybrid-moe-20": _HYBRID_MOE | {"num_hidden_layers": 20},  # for a small disk
     "moe": _MOE,  # Qwen3-30B-A3B
     "moe-skewed": _MOE | {"embedding_deviation": 0.02},  # a few experts take most tokens
     "moe-fp8": _MOE | {"quantization_config": _FP8},
@@ -109,6 +143,15 @@ def ones(size: int) -> Tensor:
     return torch.ones(size, dtype=torch.bfloat16)
 
 
+def is_hybrid(config: Config) -> bool:
+    return "full_attention_interval" in config
+
+
+def norm(config: Config, size: int) -> Tensor:
+    """Qwen3.5 stores a norm's weight less one."""
+    return ones(size) - int(is_hybrid(config))
+
+
 def linear(config: Config, name: str, outputs: int, inputs: int) -> Tensors:
     match config.get("quantization_config", {}).get("quant_method"):
         case "fp8":  # of any sign and mantissa, between 1/8 and 2
@@ -142,9 +185,10 @@ def attention(config: Config) -> Tensors:
         tensors = {"kv_a_layernorm.weight": ones(512)}
     else:
         dim = config["head_dim"]
-        shapes = {"q_proj": (heads * dim, width), "o_proj": (width, heads * dim)}
+        queries = heads * dim * (1 + is_hybrid(config))  # with a gate for each
+        shapes = {"q_proj": (queries, width), "o_proj": (width, heads * dim)}
         shapes |= dict.fromkeys(["k_proj", "v_proj"], (config["num_key_value_heads"] * dim, width))
-        tensors = {"q_norm.weight": ones(dim), "k_norm.weight": ones(dim)}
+        tensors = {"q_norm.weight": norm(config, dim), "k_norm.weight": norm(config, dim)}
     if config["model_type"] == "gpt_oss":
         tensors = {"sinks": normal(heads, deviation=1)}
     for name, shape in shapes.items():
@@ -152,9 +196,21 @@ def attention(config: Config) -> Tensors:
     return {f"self_attn.{name}": tensor for name, tensor in tensors.items()}
 
 
+def delta_net(config: Config) -> Tensors:
+    width, heads = config["hidden_size"], config["linear_num_value_heads"]
+    dim = config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * dim
+    tensors = linear(config, "out_proj", width, heads * dim)
+    for name, outputs in {"qkv": channels, "z": heads * dim, "b": heads, "a": heads}.items():
+        tensors |= linear(config, f"in_proj_{name}", outputs, width)
+    tensors["conv1d.weight"] = normal(channels, 1, config["linear_conv_kernel_dim"], deviation=0.3)
+    tensors |= {"A_log": normal(heads, deviation=1) - 3, "dt_bias": ones(heads)}
+    return {f"linear_attn.{name}": t for name, t in (tensors | {"norm.weight": ones(dim)}).items()}
+
+
 def feed_forward(config: Config, layer: int) -> Tensors:
     width = config["hidden_size"]
-    if layer < config.get("first_k_dense_replace", 0):
+    if layer < config.get("first_k_dense_replace", 0) or "num_experts_per_tok" not in config:
         return mlp(config, "mlp", config["intermediate_size"])
     if count := config.get("num_local_experts"):
         tensors, size = linear(config, "mlp.router", count, width), config["intermediate_size"]
@@ -171,6 +227,11 @@ def feed_forward(config: Config, layer: int) -> Tensors:
         config["moe_intermediate_size"],
     )
     tensors = {"mlp.gate.weight": normal(count, width)}
+    if is_hybrid(config):
+        for name, shape in ("gate_up_proj", (2 * size, width)), ("down_proj", (width, size)):
+            tensors[f"mlp.experts.{name}"] = torch.stack([normal(*shape) for _ in range(count)])
+        tensors["mlp.shared_expert_gate.weight"] = normal(1, width)
+        return tensors | mlp(config, "mlp.shared_expert", config["shared_expert_intermediate_size"])
     for expert in range(count):
         tensors |= mlp(config, f"mlp.experts.{expert}", size)
     if shared := config.get("n_shared_experts"):
@@ -188,11 +249,18 @@ def write_shard(config: Config, folder: Path, layer: int) -> dict[str, str]:
         deviation = config.get("embedding_deviation", 1)
         tensors = {"model.embed_tokens.weight": normal(*shape, deviation=deviation)}
     elif layer == -1:
-        tensors = {"lm_head.weight": normal(*shape), "model.norm.weight": ones(shape[1])}
+        tensors = {"lm_head.weight": normal(*shape), "model.norm.weight": norm(config, shape[1])}
     else:
-        parts = attention(config) | feed_forward(config, layer)
-        parts |= {f"{at}_layernorm.weight": ones(shape[1]) for at in ("input", "post_attention")}
+        recurrent = (layer + 1) % config.get("full_attention_interval", 1)
+        parts = (delta_net if recurrent else attention)(config) | feed_forward(config, layer)
+        parts |= {
+            f"{at}_layernorm.weight": norm(config, shape[1]) for at in ("input", "post_attention")
+        }
         tensors = {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
+    if is_hybrid(config):
+        tensors = {
+            name.replace("model.", "model.language_model."): t for name, t in tensors.items()
+        }
     file = f"model-{layer + 2:05}.safetensors"
     save_file(tensors, folder / file, {"format": "pt"})
     return dict.fromkeys(tensors, file)
@@ -202,7 +270,13 @@ def write_experts(config: Config, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     size = config["vocab_size"]
     config = config | {"bos_token_id": size - 2, "eos_token_id": size - 1, "dtype": "bfloat16"}
-    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    saved = config = config | {"tie_word_embeddings": False}
+    if is_hybrid(config):  # wrapped, but without its vision tower's weights
+        saved = {key: config[key] for key in ("model_type", "dtype", "tie_word_embeddings")}
+        text = config | {"model_type": config["model_type"] + "_text"}
+        saved |= {"architectures": text.pop("architectures"), "text_config": text}
+        saved["vision_config"] = {"out_hidden_size": config["hidden_size"]}
+    (folder / "config.json").write_text(json.dumps(saved))
     with ProcessPoolExecutor(initializer=_fill_pool) as pool:
         layers = range(-2, config["num_hidden_layers"])
         shards = list(pool.map(partial(write_shard, config, folder), layers))
