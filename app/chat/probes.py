@@ -76,6 +76,7 @@ def probe(source: str, trial: Trial) -> Traits:
     usual, answer = form or CallForm(), {"role": "assistant", "content": "a"}
     thought = dict.fromkeys(THOUGHT_KEYS, _MARK)
     blocks = turn(usual, content=[{"type": "thinking", "thinking": _MARK}])
+    twice = trial([system, _QUESTION, answer, system, _QUESTION], {})
     return Traits(
         shows_tools=TOOL["name"] in offer if offer else bool(re.search(r"\btools\b", source)),
         has_tool_role=_quotes(source, "tool")
@@ -83,8 +84,8 @@ def probe(source: str, trial: Trial) -> Traits:
         has_developer_role=_quotes(source, "developer")
         and shows(system | {"role": "developer"}, _QUESTION),
         takes_system=shows(system, _QUESTION) or not trial([_QUESTION], {}).count(_USER),
-        takes_later_system=trial([system, _QUESTION, answer, system, _QUESTION], {}).count(_MARK)
-        > 1,
+        # One that moves it to the top would change the prompt's start with every turn.
+        takes_later_system=twice.count(_MARK) > 1 and _MARK in twice.partition(_USER)[2],
         call_form=form,
         takes_parallel_calls=_MARK in turn(usual, (_VALUE, _MARK)),
         takes_thought_blocks=_MARK in blocks and not _quotes(blocks, "thinking"),
