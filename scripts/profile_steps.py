@@ -59,7 +59,10 @@ def run(runner: Runner, plan: StepPlan, steps: int) -> float:
 
 @torch.inference_mode()
 def main(folder: str) -> None:
-    began, settings = time.monotonic(), EngineSettings(enforce_eager=True, kv_cache_tokens=2**17)
+    began, settings = (
+        time.monotonic(),
+        EngineSettings(enforce_eager=True, gpu_memory_utilization=0.8),
+    )
     runner, ready = load_runner(Start(folder, settings, 2**30, 0, ""), lambda _: None)
     print(f"Loaded {ready.weight_bytes / 2**30:.1f} GiB in {time.monotonic() - began:.1f} s")
     experts = {case: experts_read(runner, last_step(runner, ready, *case)) for case in CASES}

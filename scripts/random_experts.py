@@ -72,7 +72,7 @@ EXPERT_SHAPES: dict[str, Config] = {
     "hybrid-moe": _HYBRID_MOE,
     "hybrid-moe-20": _HYBRID_MOE | {"num_hidden_layers": 20},  # for a small disk
     "moe": _MOE,  # Qwen3-30B-A3B
-    "moe-skewed": _MOE | {"embedding_deviation": 0.02},  # a few experts take most tokens
+    "moe-skewed": _MOE | {"favoured_experts": 16},  # which take most tokens
     "moe-fp8": _MOE | {"quantization_config": _FP8},
     "moe-gptq": _MOE | {"quantization_config": _GPTQ},
     "oss": {  # gpt-oss-20b
@@ -227,6 +227,7 @@ def feed_forward(config: Config, layer: int) -> Tensors:
         config["moe_intermediate_size"],
     )
     tensors = {"mlp.gate.weight": normal(count, width)}
+    tensors["mlp.gate.weight"][: config.get("favoured_experts", 0)] *= 16
     if is_hybrid(config):
         for name, shape in ("gate_up_proj", (2 * size, width)), ("down_proj", (width, size)):
             tensors[f"mlp.experts.{name}"] = torch.stack([normal(*shape) for _ in range(count)])
@@ -245,9 +246,8 @@ def write_shard(config: Config, folder: Path, layer: int) -> dict[str, str]:
     torch.set_num_threads(1)
     torch.manual_seed(layer + 2)
     shape = config["vocab_size"], config["hidden_size"]
-    if layer == -2:  # with a small embedding, all tokens pick much the same experts
-        deviation = config.get("embedding_deviation", 1)
-        tensors = {"model.embed_tokens.weight": normal(*shape, deviation=deviation)}
+    if layer == -2:
+        tensors = {"model.embed_tokens.weight": normal(*shape, deviation=1)}
     elif layer == -1:
         tensors = {"lm_head.weight": normal(*shape), "model.norm.weight": norm(config, shape[1])}
     else:
