@@ -196,8 +196,11 @@ class CacheManager:
     def _admit_state(self, table: BlockTable, length: int, cached: int, parting: int) -> None:
         restored = self._snapshots.use(self._content(table, cached)) if cached else []
         planned = prompt_snapshots(length, cached, parting, self.block_size)
-        saved = [cached] if cached else []
-        table.state = StateTable(self._allocate_state(), restored, planned, length, saved)
+        blocks = self._allocate_state()
+        if evicted := set(blocks).intersection(restored):  # so leave those as they are
+            others = (block for block in blocks if block not in evicted)
+            blocks = [block if block in evicted else next(others) for block in restored]
+        table.state = StateTable(blocks, restored, planned, length, [cached] if cached else [])
         if self.reuse_prefixes:
             self.plan_snapshot(table, cached)
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -85,6 +86,11 @@ class Recurrence(ABC):
         self.shape, self.heads, self.layer_lines = shape, shape.heads, layer_lines
         self.part_lines = shape.part_bytes // (4 * shape.heads.line)
         self.blocks = -(-shape.layers * layer_lines // (self.part_lines * shape.parts))
+
+    def copy(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Copy whole blocks. None is both read and written, unless onto itself."""
+        words = memory.view(torch.int64)
+        words[:, targets] = words[:, sources]
 
     @abstractmethod
     def plan(self, spans: StateSpans) -> None: ...

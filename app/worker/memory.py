@@ -130,7 +130,7 @@ def _worst_plan(limits: Limits) -> StepPlan:
         logprobs=MAX_TOP_LOGPROBS,
     )
     count = min(limits.sequences, limits.tokens)
-    plan = StepPlan(sampled=list(range(count)), scored=[0])
+    plan = StepPlan(sampled=list(range(count)), scored=[0], state_copies=[([0], [0])])
     longest = min(limits.context, limits.tokens - count + 1)
     for seq_index in range(count):
         rest = (

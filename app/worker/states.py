@@ -22,20 +22,20 @@ class States:
         self._bases = np.zeros(shape.sequences, np.int32)
 
     def attach(self, memory: Tensor) -> None:
-        self._words = memory.view(torch.int64)
+        self._memory = memory
         self._was_state = np.zeros(memory.shape[1], bool)
         self._was_state[0] = True  # trial steps put everything there
 
     def update(self, plan: StepPlan, copies: bool) -> None:
         """Before the block tables get the plan. Without `copies`, sequences must start at 0."""
-        count, words, upload = self.recurrence.blocks, self._words, self._ops.upload
+        count, upload = self.recurrence.blocks, self._ops.upload
         for admission in plan.admissions:
             self._blocks[admission.seq_index] = admission.state[:count] or 0
             self._bases[admission.seq_index] = _AT_ITS_START
             self._was_state[admission.state] = True
         for source, target in plan.state_copies if copies else ():
-            sources, targets = upload(np.array([source[:count], target[:count]]))
-            words.index_copy_(1, targets, words.index_select(1, sources))  # the two may overlap
+            both = upload(np.array(source[:count] + target[:count], np.int32))
+            self.recurrence.copy(self._memory, *both.chunk(2))
             self._was_state[target] = True
 
         # Attention multiplies what it does not need by zero, and a state's bytes may read as NaN.
@@ -45,7 +45,7 @@ class States:
             stale += [block for block in blocks if self._was_state[block]]
         if stale:
             self._was_state[stale] = False
-            words.index_fill_(1, upload(np.array(stale)), 0)
+            self._memory.view(torch.int64).index_fill_(1, upload(np.array(stale)), 0)
 
     def plan(self, chunks: Chunks, cu_seqlens: Ints, drafts: Sequence[int]) -> Ints:
         """Returns what to `commit` if the step runs."""

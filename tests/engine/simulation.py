@@ -45,6 +45,7 @@ class Worker:
             counts[chunk] += drafted[index]
         chunks = list(zip(plan.seq_indices, salts, starts, counts, strict=True))
         for source, target in plan.state_copies:
+            assert all(a == b or a not in target for a, b in zip(source, target, strict=True))
             self.write_state(target, self.read_state(source))
         self.attend(plan, chunks)
         if self.groups[-1].kind == "state":

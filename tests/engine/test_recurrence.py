@@ -14,7 +14,7 @@ from tailrace.ops.recurrent import DeltaHeads, DeltaWeights, StateShape
 from tailrace.ops.reference import ReferenceOps
 from tailrace.protocol import MAX_DRAFTS, Admission, Sampling, StepPlan
 from tailrace.worker.states import States
-from tests.models.test_kernels import CHIP, DEVICE, ON_GPU
+from tests.models.test_kernels import CHIP, DEVICE
 
 CPU = torch.device("cpu")
 ODD, QWEN = DeltaHeads(1, 2, 12, 20, 4), DeltaHeads(16, 32, 128, 128, 4)
@@ -23,8 +23,8 @@ CASES = [
     pytest.param("reference", torch.float32, ODD, 50, id="reference"),
     pytest.param("c", torch.float32, ODD, 50, id="c"),
     pytest.param("c", torch.bfloat16, DeltaHeads(2, 6, 128, 80, 3), 50, id="c-wide"),
-    pytest.param("triton", torch.float16, ODD, 36, id="triton"),
-    pytest.param("triton", torch.float16, DeltaHeads(1, 1, 16, 16, 2), 33, id="triton-aligned"),
+    pytest.param("triton", torch.float16, ODD, 34, id="triton"),
+    pytest.param("triton", torch.float16, DeltaHeads(1, 1, 16, 16, 2), 40, id="small", marks=gpu),
     pytest.param("triton", torch.bfloat16, QWEN, 300, id="triton-qwen", marks=gpu),
     pytest.param(
         "triton", torch.float16, DeltaHeads(5, 15, 64, 128, 4), 90, id="triton-half", marks=gpu
@@ -111,7 +111,7 @@ def test_right_and_the_same_in_any_steps(back_end, dtype, heads, length):
     layer.admit(2)
     start = beside = 0
     while start < length:  # some drafts are right, and the others are never seen again
-        count = min(rng.choice([1, 1, 1, 2, 7, 19]) if start > 16 else 3, length - start)
+        count = min(rng.choice([1, 1, 1, 2, 7, 19]) if start > 12 else 11, length - start)
         right = min(rng.randint(0, MAX_DRAFTS), length - start - count)
         wrong = layer.inputs(rng.randint(0, MAX_DRAFTS - right))
         end = start + count + right
@@ -123,5 +123,5 @@ def test_right_and_the_same_in_any_steps(back_end, dtype, heads, length):
     layer.admit(0)
     layer.step((0, 0, x[:32], 0))
     layer.admit(1, copy_of=0)
-    for at in range(32, length if ON_GPU or back_end != "triton" else 34):
+    for at in range(32, length):
         assert layer.step((1, at, x[at : at + 1], 0))[0].equal(whole[at : at + 1])

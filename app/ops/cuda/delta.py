@@ -352,6 +352,23 @@ def _finish_kernel(
                     tl.store(pool + _offset(record, pool_size, slot, S) + dims, scalars, wanted)
 
 
+@triton.jit(do_not_specialize=["pool_size"], do_not_specialize_on_alignment=["sources", "targets"])
+def _copy_kernel(
+    words: tl.tensor,
+    pool_size: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    PART_WORDS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    await_inputs()
+    cells = tl.program_id(0) * PIECE + tl.arange(0, PIECE)
+    part = words + (tl.program_id(2) * pool_size).to(tl.int64) * PART_WORDS + cells
+    source = part + tl.load(sources + tl.program_id(1)).to(tl.int64) * PART_WORDS
+    target = part + tl.load(targets + tl.program_id(1)).to(tl.int64) * PART_WORDS
+    tl.store(target, tl.load(source, cells < PART_WORDS), cells < PART_WORDS)
+
+
 class TiledRecurrence(Recurrence):
     stride = _TILE
 
@@ -375,6 +392,12 @@ class TiledRecurrence(Recurrence):
         room = HEADER.value + shape.sequences * self._record + shape.tokens
         room += self._most_tiles(shape.tokens)
         self._plan = torch.zeros(room, dtype=torch.int32, device=ops.device)
+
+    def copy(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
+        words, piece = memory.view(torch.int32), 4096
+        parts, pool_size, size = words.shape
+        grid = triton.cdiv(size, piece), len(sources), parts
+        launch(_copy_kernel, grid, words, pool_size, sources, targets, size, piece)
 
     def plan(self, spans: StateSpans) -> None:
         counts = np.diff(spans.cu_seqlens)
