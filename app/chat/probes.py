@@ -101,8 +101,10 @@ def probe(source: str, trial: Trial) -> Traits:
 
 def needs_parts(trial: Trial) -> bool:
     """Templates for images may take a message's text only as a list of parts."""
-    in_parts = _QUESTION | {"content": [{"type": "text", "text": _USER}]}
-    return _USER not in trial([_QUESTION], {}) and _USER in trial([in_parts], {})
+    parts = [{"type": "text", "text": _USER}]
+    # A template that cuts the text short would print the list itself.
+    prompt = trial([_QUESTION | {"content": parts}], {}).replace(str(parts), "")
+    return _USER not in trial([_QUESTION], {}) and _USER in prompt
 
 
 def _round_trip(form: CallForm, values: tuple[str, ...], fields: Json) -> list[Json]:

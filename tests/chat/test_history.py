@@ -141,3 +141,7 @@ def test_a_template_that_keeps_only_the_last_system_message_gets_one():
 
 def test_a_template_may_take_text_only_in_parts():
     assert rendered(each("{% for part in m.content %}{{ part.text }}{% endfor %}")) == "u"
+
+
+def test_a_template_that_cuts_the_text_is_given_text():
+    assert rendered(each("{{ m.content[:4] }}"), Message("user", "abcdef")) == "abcd"
