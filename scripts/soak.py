@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import TAILRACE, Server, is_healthy, open_session, running, stream_tokens
 
 CLIENTS = 24
+MAX_SANDBOXES = 4  # the processes in which the server checks grammars
 ALLOWED_GROWTH_MIB = 16  # of the front process, over the second half of the run
 FEATURES = [
     {"temperature": 0},
@@ -77,7 +78,9 @@ class Soak:
 
     async def descriptors_at_rest(self) -> int:
         await asyncio.sleep(0.5)  # for closed connections to be noticed
-        return int(self.server.process.num_fds())
+        front = self.server.process
+        sandboxes = len(front.children()) - len(self.server.workers)  # each is kept, with two pipes
+        return int(front.num_fds()) - 2 * min(sandboxes, MAX_SANDBOXES)
 
     async def client(self, session: aiohttp.ClientSession, rng: random.Random) -> None:
         while time.monotonic() < self.end:
