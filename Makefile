@@ -1,14 +1,16 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
 
 .PHONY: serve test lint install
 
 serve: .venv/installed
 	$(BIN)/tailrace serve $(MODEL) $(ARGS)
 
+# In the order of their names the last files are short, so both workers end together.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -24,5 +26,5 @@ install: .venv/installed-dev
 
 .venv/installed-dev: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/installed
