@@ -1,4 +1,6 @@
+import gc
 import os
+import shutil
 import signal
 
 import hypothesis
@@ -6,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.offline import RankPool
 from tests.support.server import SMOLLM, Server
 
 # Tests run many processes on few cores, where their threads would starve each other.
@@ -13,6 +16,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # bitsandbytes would compile for every shape
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,9 +25,38 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each full pass of the garbage collector would visit every imported library again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def lacking(what):
+    """CI has everything, so there a skip would hide a broken set-up."""
+    (pytest.fail if os.environ.get("TAILRACE_TEST_ALL") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program by any of its names."""
+    return lambda *names: next(filter(None, map(shutil.which, names)), None) or lacking(names[0])
+
+
+@pytest.fixture(scope="session")
+def pool():
+    ranks = RankPool(3)
+    yield ranks
+    ranks.close()
 
 
 @pytest.fixture(scope="session")

@@ -191,7 +191,9 @@ def test_a_stream_adds_up_to_the_whole_reply(chat_server, think):
     body |= {"logit_bias": {THOUGHT: 3}}
     *chunks, done = chat_server.stream(CHAT, **body)
     assert (done, chunks[0]["object"]) == ("[DONE]", "chat.completion.chunk")
-    for choice in chat_server.http.post(CHAT, json=body).json()["choices"]:
+    choices = chat_server.http.post(CHAT, json=body).json()["choices"]
+    assert len(choices) == 3
+    for choice in choices:
         parts = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == choice["index"]]
         assert ("reasoning" in choice["message"]) == think
         for key in ("role", "content", "reasoning"):

@@ -144,6 +144,7 @@ def test_a_stream_adds_up_to_the_whole_reply(tiny_server, seed):
     *chunks, usage, done = tiny_server.stream(**body, stream_options={"include_usage": True})
     whole = tiny_server.complete(**body)
     assert (done, usage["choices"], usage["usage"]) == ("[DONE]", [], whole["usage"])
+    assert len(whole["choices"]) == 4
     for choice in whole["choices"]:
         parts = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == choice["index"]]
         assert "".join(part["text"] for part in parts) == choice["text"]

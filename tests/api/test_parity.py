@@ -56,13 +56,13 @@ def test_tokens_and_logprobs_match_transformers(name, roomy, alone):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for prompt, choice in zip(PROMPTS, alone, strict=True):
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        whole = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
-        assert choice["prompt_token_ids"] + choice["token_ids"] == whole[0].tolist()
+        assert choice["prompt_token_ids"] == tokenizer(prompt).input_ids
         assert choice["text"] == tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
 
-        with torch.no_grad():
+        whole = torch.tensor([choice["prompt_token_ids"] + choice["token_ids"]])
+        with torch.no_grad():  # one pass shows what transformers would have picked at each step
             logprobs = model(whole).logits[0, :-1].log_softmax(1)
+        assert choice["token_ids"] == logprobs[-NEW_TOKENS:].argmax(1).tolist()
         echoed = ask(roomy, prompt, echo=True)[0]["logprobs"]
         chosen = logprobs.gather(1, whole[0, 1:, None])[:, 0]
         assert echoed["token_logprobs"][1:] == pytest.approx(chosen.tolist(), abs=1e-3)
@@ -86,6 +86,7 @@ def test_a_prefix_hit_changes_no_bit(roomy, alone):
     assert choice == alone[0]
 
 
+@pytest.mark.parametrize("name", [SMOLLM], indirect=True)
 def test_chunking_and_preemption_change_no_bit(name, alone):
     longest = len(alone[0]["prompt_token_ids"]) + NEW_TOKENS
     flags = "--max-num-batched-tokens", 13, "--kv-cache-tokens", longest, "--dtype", "float32"

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import shutil
 import socket
 import subprocess
 
@@ -14,7 +13,6 @@ from playwright.sync_api import expect, sync_playwright
 from tests.clients.conftest import KEY
 from tests.support.server import Server, wait_until
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 LOOPBACK_ONLY = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -24,14 +22,14 @@ LOOPBACK_ONLY = [
     "--no-proxy-server",
 ]
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(program):
+    chromium = program("chromium", "chromium-browser")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=LOOPBACK_ONLY)
+        yield playwright.chromium.launch(executable_path=chromium, args=LOOPBACK_ONLY)
 
 
 @pytest.fixture
@@ -319,14 +317,13 @@ http {
 
 
 @pytest.fixture(scope="module")
-def proxy_ports(guarded, tmp_path_factory):
-    if not shutil.which("nginx"):
-        pytest.skip("needs nginx on PATH")
+def proxy_ports(program, guarded, tmp_path_factory):
+    command = [program("nginx"), "-c", "conf", "-e", "stderr"]
     folder, ports = tmp_path_factory.mktemp("nginx"), {"http": free_port(), "https": free_port()}
     (folder / "conf").write_text(NGINX % (ports | {"guarded": guarded.url}))
     certify = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=proxy.test -keyout key -out cert"
     subprocess.run(certify.split(), cwd=folder, check=True, capture_output=True)
-    with subprocess.Popen(["nginx", "-p", folder, "-c", "conf", "-e", "stderr"]) as nginx:
+    with subprocess.Popen([*command, "-p", folder]) as nginx:
         wait_until(lambda: nginx.poll() is not None or (folder / "pid").exists())
         yield ports
         nginx.kill()

@@ -1,19 +1,7 @@
-import os
-import shutil
-
 import pytest
 
+from tests.conftest import lacking
 from tests.deploy.cluster import can_make_namespaces
-
-
-def lacking(what):
-    """CI has everything, so there a skip would hide a broken set-up."""
-    (pytest.fail if os.environ.get("TAILRACE_TEST_ALL") else pytest.skip)(f"needs {what}")
-
-
-@pytest.fixture(scope="session")
-def program():
-    return lambda name: shutil.which(name) or lacking(f"the program {name}")
 
 
 @pytest.fixture(scope="session")

@@ -50,7 +50,9 @@ def test_every_dashboard_query_has_data(prometheus, tiny_server):
 
     wait_until(load_has_been_scraped)
     may_be_zero = "Batch", "Cache in use", "Worker", "Preemptions", "Draft"
+    assert DASHBOARD["panels"]
     for panel in DASHBOARD["panels"]:
+        assert panel["targets"]
         for target in panel["targets"]:
             found = values(target["expr"])
             assert found, target

@@ -28,7 +28,7 @@ def test_the_gate_admits_only_the_secret_and_only_once():
 def test_each_rank_picks_the_gpu_that_ray_gave_it():
     given = [("a", "3"), ("b", "0"), ("b", "5"), ("b", "6"), ("c", "1"), ("c", "0")]
     places = [Place(node, "", 0, gpu, "") for node, gpu in given]
-    for rank, listed in enumerate(visible_gpus(places)):
-        visible, (node, own) = listed.split(","), given[rank]
+    for rank, (listed, (node, own)) in enumerate(zip(visible_gpus(places), given, strict=True)):
+        visible = listed.split(",")
         assert visible[rank % len(visible)] == own
         assert set(visible) == {gpu for other, gpu in given if other == node}

@@ -43,6 +43,7 @@ def test_longrope_changes_its_frequencies_in_the_middle_of_an_answer(tmp_path):
     lengths = {"original_max_position_embeddings": 39, "rope_parameters": rope}
     model, prompt = tiny.random_model("phi3", **SIZES | lengths), PROMPTS[2]
     [output] = Offline(tiny.save(model, tmp_path)).run([prompt], 6)
+    assert len(prompt) < 39 < len(prompt) + len(output.logprobs) - 1
     for count, entry in enumerate(output.logprobs, 1):
         wanted = reference_logprobs(model, prompt, output.tokens[:count])[-1]
         assert abs(entry.chosen - wanted[output.tokens[count - 1]]) < 1e-3

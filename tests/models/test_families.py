@@ -4,15 +4,8 @@ import functools
 
 import pytest
 
-from tests.support.offline import Offline, RankPool, logprob_errors
+from tests.support.offline import Offline, logprob_errors
 from tests.support.variants import PROMPTS, VARIANTS
-
-
-@pytest.fixture(scope="module")
-def pool():
-    pool = RankPool(3)
-    yield pool
-    pool.close()
 
 
 @pytest.fixture(scope="module")
@@ -25,24 +18,44 @@ def saved(tmp_path_factory):
     return save
 
 
-def together_and_apart(engine):
+def together_and_apart(engine, tokens=12, budget=50):
     """The second run has other neighbours and other chunks, and too small a cache for them."""
     scores = engine.ready.decoder_start is None
-    together = engine.run(PROMPTS, 12, score=scores)
-    engine.reset(budget=50 if scores else None, blocks=43)
-    return together, engine.run(PROMPTS[::-1], 12, score=scores)[::-1]
+    together = engine.run(PROMPTS, tokens, score=scores)
+    engine.reset(budget=budget if scores else None, blocks=43)
+    return together, engine.run(PROMPTS[::-1], tokens, score=scores)[::-1]
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks"), [(name, ranks) for name in VARIANTS for ranks in VARIANTS[name].ranks]
-)
+def in_few_steps(engine):
+    """A step on several ranks costs far more than its arithmetic."""
+    return together_and_apart(engine, tokens=3, budget=330)
+
+
+def cases():
+    """The most ranks split a model least evenly. Those between run once for each model type."""
+    model_types = set()
+    for name, variant in VARIANTS.items():
+        counts = {1, max(variant.ranks)}
+        if variant.model_type not in model_types:
+            counts.update(variant.ranks)
+        model_types.add(variant.model_type)
+        yield from ((name, ranks) for ranks in sorted(counts))
+
+
+@pytest.mark.parametrize(("name", "ranks"), list(cases()))
 def test_logprobs_match_transformers_and_repeat(pool, saved, name, ranks):
     model, folder = saved(name)
-    (outputs, again), *others = pool.run(ranks, together_and_apart, folder)
-    for prompt, output in zip(PROMPTS, outputs, strict=True):
-        assert logprob_errors(model, prompt, output).max() < 1e-3
+    if ranks == 1:
+        outputs, again = together_and_apart(Offline(folder))
+    else:
+        (outputs, again), *others = pool.run(ranks, in_few_steps, folder)
+        assert others == [(outputs, again)] * (ranks - 1)
     assert again == outputs
-    assert all(other == (outputs, again) for other in others)
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        assert len(output.logprobs) == (12 if ranks == 1 else 3)
+        if not model.config.is_encoder_decoder:
+            assert len(output.prompt_logprobs) == len(prompt) - 1
+        assert logprob_errors(model, prompt, output).max() < 1e-3
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -7,7 +7,7 @@ import transformers
 
 from tailrace.config import EngineSettings
 from tailrace.loading.hub import fetch_model
-from tests.support.offline import Offline, RankPool, reference_logprobs
+from tests.support.offline import Offline, reference_logprobs
 from tests.support.server import SMOLLM, Server
 
 PROMPTS = [
@@ -42,13 +42,14 @@ def test_output_matches_transformers(name, ranks):
     assert reply["usage"]["prompt_tokens"] == sum(map(len, tokenizer(PROMPTS).input_ids))
 
     for prompt, choice in zip(PROMPTS, reply["choices"], strict=True):
-        ids = tokenizer(prompt).input_ids
-        whole = model.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False)
-        tokens = whole[0, 1 if pairs else len(ids) :].tolist()
-        assert choice["token_ids"] == tokens
+        ids, tokens = tokenizer(prompt).input_ids, choice["token_ids"]
+        wanted = reference_logprobs(model, ids, tokens)[-len(tokens) :].max(1)
+        assert tokens == wanted.indices.tolist()
+        eos = tokenizer.eos_token_id
+        assert len(tokens) == (tokens.index(eos) + 1 if eos in tokens else 16)
         assert choice["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
-        wanted = reference_logprobs(model, ids, tokens)[-len(tokens) :][range(len(tokens)), tokens]
-        assert choice["logprobs"]["token_logprobs"] == pytest.approx(wanted.tolist(), abs=1e-3)
+        chosen = choice["logprobs"]["token_logprobs"]
+        assert chosen == pytest.approx(wanted.values.tolist(), abs=1e-3)
 
 
 def test_granite_with_experts_gives_the_greedy_text_of_transformers():
@@ -68,11 +69,8 @@ def weight_bytes(engine):
     return engine.ready.weight_bytes
 
 
-def test_two_ranks_hold_about_half_each():
-    pool, folder = RankPool(2), fetch_model(SMOLLM, EngineSettings())
-    try:
-        (whole,) = pool.run(1, weight_bytes, folder)
-        assert whole == pytest.approx(134.5e6 * 2, rel=0.01)
-        assert max(pool.run(2, weight_bytes, folder)) <= 0.6 * whole
-    finally:
-        pool.close()
+def test_two_ranks_hold_about_half_each(pool):
+    folder = fetch_model(SMOLLM, EngineSettings())
+    (whole,) = pool.run(1, weight_bytes, folder)
+    assert whole == pytest.approx(134.5e6 * 2, rel=0.01)
+    assert max(pool.run(2, weight_bytes, folder)) <= 0.6 * whole

@@ -103,7 +103,16 @@ def test_huge_requests_are_refused_for_what_they_are(tiny_server, path, body, ca
 
 def test_no_request_from_the_openapi_document_is_a_server_error(tiny_folder):
     called = Counter()
-    sound = {"prompt": "a", "inputs": "a", "messages": [{"role": "user", "content": "a"}]}
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+    sound = {
+        "/v1/completions": {"prompt": "a"},
+        "/v1/chat/completions": chat,
+        "/v1/responses": {"input": "a"},
+        "/v1/responses/input_tokens": {"input": "a"},
+        "/v1/messages": chat,
+        "/v1/messages/count_tokens": chat,
+        "/tokenize": {"prompt": "a"},
+    } | {path: {"inputs": "a"} for path in ("/", "/generate", "/generate_stream")}
 
     @settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(data=strategies.data())
@@ -112,8 +121,7 @@ def test_no_request_from_the_openapi_document_is_a_server_error(tiny_folder):
         # Among many odd fields one is always refused, so half of the requests keep only a few.
         if isinstance(case.body, dict) and case.body and data.draw(strategies.booleans()):
             kept = data.draw(strategies.lists(strategies.sampled_from([*case.body]), max_size=3))
-            base = {key: sound[key] for key in sound.keys() & case.body.keys()}
-            case.body = base | {key: case.body[key] for key in kept}
+            case.body = sound.get(case.path, {}) | {key: case.body[key] for key in kept}
         response = case.call_and_validate(
             checks=[schemathesis.checks.not_a_server_error], timeout=120
         )
@@ -130,6 +138,6 @@ def test_no_request_from_the_openapi_document_is_a_server_error(tiny_folder):
             ):
                 fuzz(operation.ok().as_strategy(generation_mode=mode))
         assert "Traceback" not in server.log
-    for path in ("/v1/completions", "/v1/chat/completions", "/generate", "/tokenize"):
-        assert called[path, 200]
-        assert called[path, 400] + called[path, 422]
+    for path in sound:
+        assert called[path, 200], path
+        assert called[path, 400] + called[path, 422], path

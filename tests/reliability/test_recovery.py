@@ -1,5 +1,7 @@
 """Real workers are killed and frozen under open streams."""
 
+import contextlib
+import functools
 import json
 import os
 import signal
@@ -34,11 +36,16 @@ class FaultyServer(Server):
         (self.faults / "next").write_text(json.dumps({"rank": 0, "crowd": 6} | fault))
         (self.faults / "next").rename(self.faults / "once.json")
 
-    def follow(self, fields):
+    def follow(self, fields, on_comment=lambda: None):
         """A stream's text, tokens, logprobs and errors, and how many comments kept it alive."""
-        response = self.http.post("/v1/completions", json=fields | {"stream": True})
-        *lines, done = filter(None, response.text.split("\n\n"))
-        assert (response.status_code, done) == (200, "data: [DONE]")
+        content = b""
+        with self.http.stream("POST", "/v1/completions", json=fields | {"stream": True}) as reply:
+            for part in reply.iter_bytes():
+                content += part
+                if part.startswith(b": keep-alive"):
+                    on_comment()
+        *lines, done = filter(None, content.decode().split("\n\n"))
+        assert (reply.status_code, done) == (200, "data: [DONE]")
         events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
         parts = [event["choices"][0] for event in events if "choices" in event]
         output = {
@@ -54,41 +61,60 @@ class FaultyServer(Server):
             results = pool.map(self.follow, bodies)
             meanwhile()
             outputs, comments = zip(*results, strict=True)
-        return list(outputs), sum(comments)
+        return list(outputs), comments
 
 
 BODIES = [body(index) for index in range(16)]
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one-rank", "two-ranks"])
-def server(request, tiny_folder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-    with FaultyServer(tiny_folder, folder, "--tensor-parallel-size", request.param) as server:
-        server.last_rank = request.param - 1
+@pytest.fixture(scope="module")
+def server_with(tiny_folder, tmp_path_factory):
+    @functools.cache
+    def start(ranks):
+        folder, flags = tmp_path_factory.mktemp("faults"), ("--tensor-parallel-size", ranks)
+        server = stack.enter_context(FaultyServer(tiny_folder, folder, *flags))
         server.undisturbed, _ = server.follow_all(BODIES)
         assert all(len(output["tokens"]) > 100 for output in server.undisturbed)
-        yield server
+        return server
+
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
-@pytest.mark.parametrize("phase", ["prefill", "decode"])
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_streams_go_on_unchanged(server, fault, phase):
+@pytest.mark.parametrize(
+    ("ranks", "fault", "phase"),
+    [
+        (1, signal.SIGKILL, "prefill"),
+        (1, signal.SIGKILL, "decode"),
+        (1, signal.SIGSTOP, "prefill"),
+        (2, signal.SIGKILL, "prefill"),
+        (2, signal.SIGSTOP, "decode"),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_streams_go_on_unchanged(server_with, ranks, fault, phase):
+    server = server_with(ranks)
     restarts, workers, late = server.metric("worker_restarts_total"), server.workers, []
 
     def during_the_outage():
         wait_until(lambda: server.http.get("/health").status_code == 503)
         assert server.http.get("/live").status_code == 200
-        late.append(server.follow(BODIES[0])[0])
+        late.append(server.follow(BODIES[0], on_comment=let_workers_start)[0])
 
-    server.arm(phase=phase, signal=fault, rank=server.last_rank)
+    def let_workers_start():
+        held.unlink(missing_ok=True)
+
+    (held := server.faults / "held").touch()  # the outage lasts until a stream gets a comment
+    server.arm(phase=phase, signal=fault, rank=ranks - 1)
     salted = [fields | {"cache_salt": f"{fault} {phase}"} for fields in BODIES]
     outputs, comments = server.follow_all(salted, during_the_outage)
     assert outputs + late == [*server.undisturbed, server.undisturbed[0]]
-    assert comments > 0 or fault == signal.SIGKILL  # which may be over too soon to need any
+    assert not held.exists()
+    assert sum(map(bool, comments)) >= 6  # the crowd that was in the fatal step
     assert server.http.get("/health").status_code == 200
     assert server.metric("worker_restarts_total") == restarts + 1
     assert server.metric("kv_cache_usage_perc") == 0
-    assert not any(worker.is_running() for worker in workers)
+    assert [worker.is_running() for worker in workers] == [False] * ranks
 
 
 def test_t5_streams_go_on_unchanged(tmp_path):

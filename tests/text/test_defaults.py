@@ -73,7 +73,9 @@ def test_a_new_eos_ends_the_text_and_suppressed_tokens_never_come(tiny_folder, t
     path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": "<end>"}))
     banned = {"suppress_tokens": list(range(98)), "bad_words_ids": [[i] for i in range(99, 257)]}
     (folder / "generation_config.json").write_text(json.dumps(banned))
-    with Server(folder, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}) as server:
+    # With no compiler, the empty cache does not cost a build of the kernels too.
+    cold = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "CC": "false"}
+    with Server(folder, env=os.environ | cold) as server:
         body = {"prompt": "x", "return_token_ids": True, "max_tokens": 20}
         choice = server.choice(**body, logit_bias={tiny.VOCAB: 100})
         assert (choice["token_ids"], choice["finish_reason"]) == ([tiny.VOCAB], "stop")

@@ -3,12 +3,15 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 
 def install(folder):
     if (folder / "unloadable").exists():
         os._exit(3)
+    while (folder / "held").exists():
+        time.sleep(0.02)
     import torch
 
     from tailrace.worker.runner import Runner
