@@ -1,6 +1,7 @@
 """The one decoder-only transformer. A ModelSpec makes it any of the families."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,13 @@ from torch import Tensor
 from ..loading.weights import Weights
 from ..ops.base import Norm
 from .base import Model
-from .batch import Batch, LayerCache
+from .batch import Batch
 from .layers.attention import SelfAttention
+from .layers.delta import GatedDeltaNet
 from .layers.latent_attention import LatentAttention
 from .layers.mlp import Mlp
 from .layers.moe import Moe
-from .spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from .spec import AttentionSpec, DeltaSpec, LayerSpec, MlpSpec, ModelSpec
 
 
 class Layer:
@@ -25,9 +27,11 @@ class Layer:
     ) -> None:
         self._ops, self._group, self._parallel = weights.ops, weights.group, spec.parallel
         self.mixer_norm = _norm(model, weights, path + spec.mixer_norm)
-        self.mixer: SelfAttention | LatentAttention
+        self.mixer: SelfAttention | LatentAttention | GatedDeltaNet
         if isinstance(spec.mixer, AttentionSpec):
             self.mixer = SelfAttention(spec.mixer, model, weights, path, rope)
+        elif isinstance(spec.mixer, DeltaSpec):
+            self.mixer = GatedDeltaNet(spec.mixer, model, weights, path)
         else:
             assert rope is not None
             self.mixer = LatentAttention(spec.mixer, model, weights, path, rope)
@@ -40,8 +44,9 @@ class Layer:
             self._feed_forward = Moe(spec.feed_forward, weights, path, model.hidden_size)
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, positions: Tensor, cache: LayerCache
+        self, x: Tensor, residual: Tensor | None, positions: Tensor, cache: Any
     ) -> tuple[Tensor, Tensor]:
+        """`cache` is a LayerCache or a LayerState, as the mixer needs."""
         x, residual = self._ops.norm(x, residual, self.mixer_norm)
         return self.finish(self.mixer(x, positions, cache), residual, x, cache.slots)
 
@@ -90,7 +95,9 @@ class Decoder(Model):
         if spec.logit_scale != 1:  # the norm applies it for free
             weight = self._final_norm.weight * spec.logit_scale
             self._final_norm = replace(self._final_norm, weight=weight)
-        self.cached_layers = [layer.mixer.cached for layer in self.layers]
+        mixers = [layer.mixer for layer in self.layers]
+        self.cached_layers = [m.cached for m in mixers if not isinstance(m, GatedDeltaNet)]
+        self.recurrent_layers = [m.heads for m in mixers if isinstance(m, GatedDeltaNet)]
 
     def __call__(self, batch: Batch) -> Tensor:
         return self.final_norm(*self.run_layers(batch, len(self.layers)))
@@ -106,9 +113,15 @@ class Decoder(Model):
             x = x + F.embedding(positions, self._position_embedding)
         return self.ops.norm(x, None, self._embedding_norm)[0] if self._embedding_norm else x
 
+    def caches(self, batch: Batch) -> list[Any]:
+        """Each layer's LayerCache or LayerState."""
+        caches, states = iter(batch.caches), iter(batch.states)
+        recurrent = (isinstance(layer.mixer, GatedDeltaNet) for layer in self.layers)
+        return [next(states) if has_state else next(caches) for has_state in recurrent]
+
     def run_layers(self, batch: Batch, count: int) -> tuple[Tensor, Tensor | None]:
         x, residual = self.embed(batch.token_ids, batch.positions), None
-        for layer, cache in zip(self.layers[:count], batch.caches, strict=False):
+        for layer, cache in zip(self.layers[:count], self.caches(batch), strict=False):
             x, residual = layer(x, residual, batch.positions, cache)
         return x, residual
 
@@ -121,12 +134,13 @@ class DeferredLastLayer(Model):
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._last = decoder, decoder.layers[-1]
-        self.cached_layers = decoder.cached_layers
+        self.cached_layers, self.recurrent_layers = decoder.cached_layers, decoder.recurrent_layers
 
     def __call__(self, batch: Batch) -> Tensor:
         x, residual = self._decoder.run_layers(batch, len(self._decoder.layers) - 1)
         x, residual = self._decoder.ops.norm(x, residual, self._last.mixer_norm)
-        return torch.cat([self._last.mixer(x, batch.positions, batch.caches[-1]), residual], 1)
+        mixed = self._last.mixer(x, batch.positions, self._decoder.caches(batch)[-1])
+        return torch.cat([mixed, residual], 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         mixed, residual = hidden.tensor_split([-len(self._last.mixer_norm.weight)], 1)

@@ -9,6 +9,7 @@ from ..loading.experts import ExpertLayout
 from ..loading.model_config import ModelConfig
 from ..ops.base import Activation
 from ..ops.experts import ExpertActivation, Routing
+from ..ops.recurrent import DeltaHeads
 from .positions import Rope
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -84,6 +85,14 @@ class LatentAttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaSpec:
+    module: str = "linear_attn"
+    heads: DeltaHeads  # of all ranks
+    interleaved: bool  # the input projections are fused, and ordered by key head
+    rope = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class MlpSpec:
     up: tuple[str, ...]  # the gate and the up projection, or the latter alone
     down: str
@@ -108,7 +117,9 @@ class MoeSpec:
 class LayerSpec:
     """Its strings, and those of its parts, are module names within the layer."""
 
-    mixer: AttentionSpec | LatentAttentionSpec  # the part in which tokens see each other
+    mixer: (
+        AttentionSpec | LatentAttentionSpec | DeltaSpec
+    )  # the part in which tokens see each other
     feed_forward: MlpSpec | MoeSpec
     mixer_norm: str = "input_layernorm"
     feed_forward_norm: str | None = "post_attention_layernorm"  # None: it reads the mixer's
