@@ -27,6 +27,8 @@ from .model_config import ModelConfig
 
 # Old checkpoints store each layer's causal mask.
 STORED_MASK = re.compile(r"(^|\.)((attn|attention)\.bias|masked_bias|causal_mask)$")
+# Where a text model lies beside a vision tower depends on the checkpoint's age.
+_WRAPPED = "model.language_model.", "language_model.model.", "language_model."
 _PACKED = re.compile(r"\.(qweight|weight_packed)$")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HEADER_TYPES = dict(zip(("F16", "BF16", "F32", "F64"), _FLOATS, strict=True))
@@ -63,8 +65,9 @@ class Checkpoint:
         self._refuse_rival_shards(weights)
 
     def resolve(self, name: str, prefix: str) -> str:
-        """With the prefix, if the checkpoint has it that way."""
-        return prefix + name if prefix + name in self.names else name
+        """With the prefix, or that of a wrapped text model, if the checkpoint has it that way."""
+        spellings = (start + name for start in (prefix, *_WRAPPED))
+        return next(filter(self.names.__contains__, spellings), name)
 
     def raw(self, name: str) -> Tensor:
         """A view of the file. Copy the part that is needed, then drop it."""

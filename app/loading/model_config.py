@@ -23,12 +23,15 @@ class ModelConfig:
         """For keys that are missing altogether; an explicit `null` stays."""
         return ModelConfig(defaults | self.values, self.tensor_names, self._source)
 
+    def with_values(self, values: dict[str, Any]) -> "ModelConfig":
+        return ModelConfig(self.values | values, self.tensor_names, self._source)
+
     def section(self, key: str) -> "ModelConfig":
         """A nested object, which is empty if it is absent."""
         values = self.values.get(key) or {}
         if not isinstance(values, dict):
             self.refuse(key, values)
-        return ModelConfig(values, source=f"{key} in {self._source}")
+        return ModelConfig(values, self.tensor_names, f"{key} in {self._source}")
 
     def text_config(self) -> "ModelConfig":
         """A model with towers nests the language model's settings."""

@@ -13,7 +13,7 @@ from ..ops.experts import ExpertActivation, Experts, Router
 from ..ops.quantized import Quantized, stack
 from ..protocol import Progress
 from ..sharding.group import Group
-from ..sharding.layers import Linear, Outputs, ParallelVocabulary, Projection
+from ..sharding.layers import Linear, Outputs, ParallelEmbedding, ParallelVocabulary, Projection
 from ..sharding.partition import vocabulary_share
 from .checkpoint import Checkpoint
 from .experts import ExpertLayout, ExpertLoader, kept_dtype
@@ -54,6 +54,11 @@ class Weights:
     def norm(self, name: str, width: int, eps: float, centered: bool = False) -> Norm:
         bias = self.whole(f"{name}.bias", width) if centered else None
         return Norm(self.whole(f"{name}.weight", width), bias, eps)
+
+    def skip(self, module: str) -> None:
+        """The checkpoint may hold this module, though the model has no use for it."""
+        unread = self._checkpoint.unread
+        unread -= {name for name in unread if f".{module}." in f".{name}"}
 
     def matrix(self, projection: Projection) -> Tensor:
         """[output, input], still on disk."""
@@ -97,7 +102,7 @@ class Weights:
                 bias = self._stored(f"{projection.name}.bias", projection.outputs)
                 biases += [bias[cut] for cut in cuts]
             elif with_bias:
-                biases += [torch.zeros(cut.stop - cut.start) for cut in cuts]
+                biases += [torch.zeros(projection.outputs)[cut] for cut in cuts]
         # Modules are usually quantized alike, and then make one matmul.
         breaks = [at for at in range(1, len(matrices)) if not _alike(*matrices[at - 1 : at + 1])]
         linears = [
@@ -126,6 +131,13 @@ class Weights:
         if packed_head:
             linear = self._linear([packed_head.select(cut).padded(len(rows))], [])
         return self.ops.vocabulary(self.group, size, table, linear)
+
+    def embedding(self, name: str, size: int, width: int) -> ParallelEmbedding:
+        """A table that has no head."""
+        rows, ops = vocabulary_share(size, self.group.size, self.group.rank), self.ops
+        shard = self._stored(f"{name}.weight", size, width)[rows.start : rows.stop]
+        table = self._join_matrices([shard], len(rows))
+        return ParallelEmbedding(self.group, size, lambda ids: ops.take(table, ids).to(ops.dtype))
 
     def _cut(
         self, projection: Projection, cuts: list[slice], columns: slice
@@ -198,6 +210,7 @@ def _merged(ranges: list[range]) -> list[slice]:
     """Join neighbours, so that a run of heads is one copy."""
     cuts: list[slice] = []
     for features in ranges:
-        adjoins = cuts and cuts[-1].stop == features.start
-        cuts.append(slice(cuts.pop().start if adjoins else features.start, features.stop))
+        start, step = features.start, features.step
+        adjoins = cuts and cuts[-1].stop == start and cuts[-1].step == step == 1
+        cuts.append(slice(cuts.pop().start if adjoins else start, features.stop, step))
     return cuts

@@ -1,5 +1,6 @@
 """The one decoder-only transformer. A ModelSpec makes it any of the families."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +15,11 @@ from .batch import Batch
 from .layers.attention import SelfAttention
 from .layers.delta import GatedDeltaNet
 from .layers.latent_attention import LatentAttention
+from .layers.layer_embedding import EmbeddingGate, LayerEmbeddings
 from .layers.mlp import Mlp
 from .layers.moe import Moe
+from .layers.norms import load_norm, unit_norm
+from .layers.side_experts import SideExperts
 from .spec import AttentionSpec, DeltaSpec, LayerSpec, MlpSpec, ModelSpec
 
 
@@ -23,10 +27,22 @@ class Layer:
     """Its input is x + residual, and so is its output: the next norm adds them."""
 
     def __init__(
-        self, spec: LayerSpec, model: ModelSpec, weights: Weights, path: str, rope: Tensor | None
+        self,
+        spec: LayerSpec,
+        model: ModelSpec,
+        weights: Weights,
+        path: str,
+        rope: Tensor | None,
+        previous: "Layer | None",
     ) -> None:
-        self._ops, self._group, self._parallel = weights.ops, weights.group, spec.parallel
-        self.mixer_norm = _norm(model, weights, path + spec.mixer_norm)
+        self._ops, self._group, self._spec = weights.ops, weights.group, spec
+        self._unit = unit_norm(model, weights)
+
+        def load(name: str | None) -> Norm:
+            return load_norm(model, weights, path + name) if name else self._unit
+
+        norm = load(spec.mixer_norm)
+        self.mixer_norm = previous.followed_by(norm) if previous else norm
         self.mixer: SelfAttention | LatentAttention | GatedDeltaNet
         if isinstance(spec.mixer, AttentionSpec):
             self.mixer = SelfAttention(spec.mixer, model, weights, path, rope)
@@ -35,25 +51,55 @@ class Layer:
         else:
             assert rope is not None
             self.mixer = LatentAttention(spec.mixer, model, weights, path, rope)
-        name = spec.feed_forward_norm
-        self._feed_forward_norm = _norm(model, weights, path + name) if name else None
+        mixer_output = self._output = None
+        if spec.output_norms:
+            mixer_output, self._output = (load(name).weight for name in spec.output_norms)
+        self._feed_forward_norm = replace(load(spec.feed_forward_norm), inner=mixer_output)
         self._feed_forward: Mlp | Moe
         if isinstance(spec.feed_forward, MlpSpec):
             self._feed_forward = Mlp(spec.feed_forward, weights, path, model.hidden_size)
         else:
             self._feed_forward = Moe(spec.feed_forward, weights, path, model.hidden_size)
+        self._side_experts = self._embedding_gate = None
+        if spec.side_experts:
+            self._side_experts = SideExperts(spec.side_experts, model, weights, path)
+        if model.layer_embedding:
+            self._embedding_gate = EmbeddingGate(model.layer_embedding, model, weights, path)
+            self._gate_input = replace(self._unit, inner=self._output)
+            self._output = self._embedding_gate.output_norm.weight
+        name = spec.output_scale
+        self._scale = weights.whole(path + name, 1, dtype=torch.float32).item() if name else 1.0
+
+    def followed_by(self, norm: Norm) -> Norm:
+        """The norm that reads this layer's output also finishes it."""
+        return replace(norm, inner=self._output, scale=self._scale)
+
+    def total(self, x: Tensor, residual: Tensor) -> Tensor:
+        """Its output as one tensor."""
+        return self._ops.norm(x, residual, self.followed_by(self._unit))[1]
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, positions: Tensor, cache: Any
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        positions: Tensor,
+        cache: Any,
+        embedding: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`cache` is a LayerCache or a LayerState, as the mixer needs."""
-        x, residual = self._ops.norm(x, residual, self.mixer_norm)
-        return self.finish(self.mixer(x, positions, cache), residual, x, cache.slots)
+        x, residual = self.read(x, residual, self.mixer_norm)
+        return self.finish(self.mixer(x, positions, cache), residual, embedding, x, cache.slots)
+
+    def read(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """A part's input, and the new residual."""
+        normed, residual = self._ops.norm(x, residual, norm)
+        return normed if self._spec.mixer_norm else residual, residual
 
     def finish(
         self,
         mixed: Tensor,
         residual: Tensor,
+        embedding: Tensor | None = None,
         normed: Tensor | None = None,
         slots: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -63,13 +109,19 @@ class Layer:
         """
         ops, all_reduce, norm = self._ops, self._group.sum, self._feed_forward_norm
         x = self.mixer.out(mixed)
-        if self._parallel:
-            if norm or normed is None:
-                normed, _ = ops.norm(residual, None, norm or self.mixer_norm)
+        if self._spec.parallel:
+            if (has_own := self._spec.feed_forward_norm) or normed is None:
+                normed, _ = ops.norm(residual, None, norm if has_own else self.mixer_norm)
             return all_reduce(x + self._feed_forward(normed, slots)), residual
-        assert norm
-        x, residual = ops.norm(all_reduce(x), residual, norm)
-        return all_reduce(self._feed_forward(x, slots)), residual
+        x, residual = self.read(all_reduce(x), residual, norm)
+        x = all_reduce(self._feed_forward(x, slots))
+        if self._side_experts:
+            x = self._side_experts(x, residual, slots)
+        if self._embedding_gate:
+            assert embedding is not None
+            _, residual = ops.norm(x, residual, self._gate_input)
+            x = self._embedding_gate(residual, embedding)
+        return x, residual
 
 
 class Decoder(Model):
@@ -78,20 +130,24 @@ class Decoder(Model):
         self._vocabulary = weights.vocabulary(
             names.embedding, names.head, spec.vocab_size, spec.hidden_size, spec.tied_head
         )
-        self._embedding_scale = spec.embedding_scale
-        self._position_embedding = self._embedding_norm = None
+        self._embedding_scale, self._logit_cap = spec.embedding_scale, spec.logit_cap
+        self._position_embedding = self._embedding_norm = self._layer_embeddings = None
+        self.layer_embedding_width = spec.layer_embedding.width if spec.layer_embedding else 0
+        if spec.layer_embedding:
+            self._layer_embeddings = LayerEmbeddings(spec.layer_embedding, spec, weights)
         if name := names.position_embedding:
             shape = spec.max_positions, spec.hidden_size
             self._position_embedding = weights.whole(f"{name}.weight", *shape)
         if name := names.embedding_norm:
-            self._embedding_norm = _norm(spec, weights, name)
+            self._embedding_norm = load_norm(spec, weights, name)
         ropes = {id(layer.mixer.rope): layer.mixer.rope for layer in spec.layers}
         tables = {key: rope.table(max_len, self.ops.device) for key, rope in ropes.items() if rope}
-        self.layers = []
+        self.layers: list[Layer] = []
         for index in weights.each_layer(len(spec.layers)):
             layer, path = spec.layers[index], names.layer.format(index)
-            self.layers.append(Layer(layer, spec, weights, path, tables.get(id(layer.mixer.rope))))
-        self._final_norm = _norm(spec, weights, names.final_norm)
+            rope, previous = tables.get(id(layer.mixer.rope)), self.layers[-1] if index else None
+            self.layers.append(Layer(layer, spec, weights, path, rope, previous))
+        self._final_norm = self.layers[-1].followed_by(load_norm(spec, weights, names.final_norm))
         if spec.logit_scale != 1:  # the norm applies it for free
             weight = self._final_norm.weight * spec.logit_scale
             self._final_norm = replace(self._final_norm, weight=weight)
@@ -100,10 +156,12 @@ class Decoder(Model):
         self.recurrent_layers = [m.heads for m in mixers if isinstance(m, GatedDeltaNet)]
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self.final_norm(*self.run_layers(batch, len(self.layers)))
+        x, residual, _ = self.run_layers(batch, len(self.layers))
+        return self.final_norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.logits(hidden)
+        logits = self._vocabulary.logits(hidden)
+        return self.ops.soft_cap(logits, self._logit_cap) if self._logit_cap else logits
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         x = self._vocabulary.embed(token_ids)
@@ -119,11 +177,17 @@ class Decoder(Model):
         recurrent = (isinstance(layer.mixer, GatedDeltaNet) for layer in self.layers)
         return [next(states) if has_state else next(caches) for has_state in recurrent]
 
-    def run_layers(self, batch: Batch, count: int) -> tuple[Tensor, Tensor | None]:
+    def run_layers(self, batch: Batch, count: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns x, the residual, and the last layer's own embedding if it has one."""
         x, residual = self.embed(batch.token_ids, batch.positions), None
-        for layer, cache in zip(self.layers[:count], self.caches(batch), strict=False):
-            x, residual = layer(x, residual, batch.positions, cache)
-        return x, residual
+        own: Sequence[Tensor | None] = [None] * len(self.layers)
+        if self._layer_embeddings:
+            own = self._layer_embeddings(batch.token_ids, x)
+        for layer, cache, embedding in zip(
+            self.layers[:count], self.caches(batch), own, strict=False
+        ):
+            x, residual = layer(x, residual, batch.positions, cache, embedding)
+        return x, residual, own[-1]
 
     def final_norm(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self.ops.norm(x, residual, self._final_norm)[0]
@@ -134,19 +198,17 @@ class DeferredLastLayer(Model):
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._last = decoder, decoder.layers[-1]
+        self._own_width = decoder.layer_embedding_width
         self.cached_layers, self.recurrent_layers = decoder.cached_layers, decoder.recurrent_layers
 
     def __call__(self, batch: Batch) -> Tensor:
-        x, residual = self._decoder.run_layers(batch, len(self._decoder.layers) - 1)
-        x, residual = self._decoder.ops.norm(x, residual, self._last.mixer_norm)
+        x, residual, own = self._decoder.run_layers(batch, len(self._decoder.layers) - 1)
+        x, residual = self._last.read(x, residual, self._last.mixer_norm)
         mixed = self._last.mixer(x, batch.positions, self._decoder.caches(batch)[-1])
-        return torch.cat([mixed, residual], 1)
+        return torch.cat([mixed, residual] if own is None else [mixed, own, residual], 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        mixed, residual = hidden.tensor_split([-len(self._last.mixer_norm.weight)], 1)
-        output = self._last.finish(mixed.contiguous(), residual.contiguous())
+        width = len(self._last.mixer_norm.weight)
+        mixed, own, residual = hidden.tensor_split([-width - self._own_width, -width], 1)
+        output = self._last.finish(mixed.contiguous(), residual.contiguous(), own)
         return self._decoder.logits(self._decoder.final_norm(*output))
-
-
-def _norm(spec: ModelSpec, weights: Weights, name: str) -> Norm:
-    return weights.norm(name, spec.hidden_size, spec.norm_eps, centered=spec.norm == "layer")

@@ -15,6 +15,15 @@ class Rope:
     frequencies: Tensor  # radians per position, for each rotated pair
     magnitude: float = 1.0
     reach: int = 0  # the context length that scaling extends the model to, if it does
+    # Queries grow by this much times log(1 + the whole periods before their position).
+    query_growth: float = 0.0
+    period: int = 1
+
+    def query_gains(self, positions: int, device: torch.device) -> Tensor | None:
+        if not self.query_growth:
+            return None
+        periods = torch.arange(positions, device=device) // self.period
+        return 1 + self.query_growth * periods.float().log1p()
 
     def table(self, positions: int, device: torch.device) -> Tensor:
         """[position, cosines | sines], in float32."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ..errors import StartupError
 from ..loading.experts import ExpertLayout
@@ -44,6 +44,8 @@ def read_windows(config: ModelConfig, layers: int, first: int = 0) -> tuple[int,
 class AttentionSpec:
     qkv: tuple[str, ...]  # one module for all three, one for Q and one for KV, or one each
     qk_norms: tuple[str, str] | None = None
+    norms_span_heads: bool = False  # they take all heads together, rather than each by itself
+    value_norm: bool = False  # values are normalized too, without weights
     out: str
 
     heads: int
@@ -54,6 +56,11 @@ class AttentionSpec:
     rope: Rope | None = None
     alibi: Literal["alibi", "falcon"] | None = None
     sinks: str | None = None  # the tensor with a score for each head that takes weight away
+    soft_cap: float = 0.0  # of the scores
+    gated: bool = False  # a query head is [query | gate], and its output takes sigmoid(gate)
+    shares: int | None = None  # it has only queries, and reads the cache of this earlier layer
+    # Queries' and keys' dims are loaded in this order, where RoPE pairs others than usual.
+    dim_order: tuple[range, ...] = ()
 
     qkv_bias: bool = False
     out_bias: bool = False
@@ -98,6 +105,7 @@ class MlpSpec:
     down: str
     size: int
     activation: Activation
+    fused: bool = False  # `up` is one module, [gate | up]
     bias: bool = False
     transposed: bool = False
 
@@ -111,19 +119,30 @@ class MoeSpec:
     router_bias: str | None = None  # this and the next name tensors
     choice_bias: str | None = None
     shared: MlpSpec | None = None  # an expert that every token goes through
+    shared_gate: str | None = None  # a module with one output, whose sigmoid weighs that expert
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     """Its strings, and those of its parts, are module names within the layer."""
 
-    mixer: (
-        AttentionSpec | LatentAttentionSpec | DeltaSpec
-    )  # the part in which tokens see each other
+    mixer: AttentionSpec | LatentAttentionSpec | DeltaSpec  # where tokens see each other
     feed_forward: MlpSpec | MoeSpec
-    mixer_norm: str = "input_layernorm"
+    mixer_norm: str | None = "input_layernorm"  # None: neither part's input is normalized
     feed_forward_norm: str | None = "post_attention_layernorm"  # None: it reads the mixer's
     parallel: bool = False  # both parts read the same input
+    output_norms: tuple[str, str] | None = None  # of what each part adds to the residual
+    side_experts: MoeSpec | None = None  # Gemma 4's, beside the feed-forward
+    output_scale: str | None = None  # the tensor with a factor for the layer's whole output
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerEmbeddingSpec:
+    """Gemma 4's further embedding of a token for each layer."""
+
+    vocab_size: int
+    width: int
+    activation: Activation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,11 +165,14 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     hidden_size: int
-    norm: Literal["rms", "layer"]
+    norm: Literal["rms", "offset_rms", "layer"]  # offset_rms multiplies by 1 + weight
     norm_eps: float
     tied_head: bool
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    layer_embedding: LayerEmbeddingSpec | None = None
+    overflows_float16: bool = False
 
     @property
     def prefix(self) -> str:
@@ -170,6 +192,15 @@ class ModelSpec:
             for layer, window in zip(self.layers, windows, strict=True)
         ]
         return replace(self, layers=layers)
+
+    def with_mixers(self, mixers: Sequence[AttentionSpec]) -> "ModelSpec":
+        pairs = zip(self.layers, mixers, strict=True)
+        reach = max(mixer.rope.reach if mixer.rope else 0 for mixer in mixers)
+        layers = [replace(layer, mixer=mixer) for layer, mixer in pairs]
+        return replace(self, layers=layers, max_positions=max(self.max_positions, reach))
+
+    def with_layer_fields(self, **fields: Any) -> "ModelSpec":
+        return replace(self, layers=[replace(layer, **fields) for layer in self.layers])
 
     def with_dense_layers(self, indices: Sequence[int], mlp: MlpSpec) -> "ModelSpec":
         layers = [
@@ -198,3 +229,4 @@ class T5Spec:
 
     prefix = ""
     extrapolates = True
+    overflows_float16 = True

@@ -40,6 +40,9 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
+    # Where there is a residual, the sum is (RMSNorm(x) * inner + residual) * scale.
+    inner: Tensor | None = None
+    scale: float = 1.0  # needs an `inner`
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Scoring:
     window: int = 0  # a query sees only this many keys, its own included; 0 for all
     bias: ScoreBias | None = None
     sinks: Tensor | None = None  # float32: for each head, one more score, whose value is zero
+    soft_cap: float = 0.0  # if set, a scaled score becomes cap * tanh(score / cap)
 
 
 @dataclass(frozen=True)
@@ -204,6 +208,26 @@ class Ops(ABC):
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """Return norm(x + residual) and x + residual. May overwrite `residual`."""
 
+    def norm_in_place(self, x: Tensor, norm: Norm) -> None:
+        """For some columns of a wider tensor."""
+        x.copy_(self.norm(x.contiguous(), None, norm)[0])
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x * sigmoid(gates), which may be some columns of a wider tensor. May overwrite x."""
+        return (x / gates.float().neg().exp_().add_(1)).to(x.dtype)
+
+    def gated_sum(self, weight: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """Build (total, term, x) -> total + term * sigmoid(x @ weight.T), for a weight of one row.
+
+        It may overwrite `total`.
+        """
+        linear = self.linear(weight, None)
+        return lambda total, term, x: total.add_(self.gate(term, linear(x)))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """cap * tanh(logits / cap). May overwrite them."""
+        return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
+
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """If gated, x is [gate | up], and the result is activation(gate) * up."""
@@ -221,8 +245,14 @@ class Ops(ABC):
         slots: Tensor,
         rope: Tensor | None = None,
         qk_norms: tuple[Norm, Norm] | None = None,
+        value_norm: bool = False,
+        query_gains: Tensor | None = None,
     ) -> Tensor:
         """Normalize and rotate [Q | K | V], cache K and V unless the slot is -1, and return Q.
+
+        `qkv` may be some columns of a wider tensor, and is only Q if `cache` is a view of no heads.
+        `value_norm` adds a norm without weights to `qk_norms`. `query_gains` is float32, and has
+        a factor for each position.
 
         Values that are not finite are cached as zero: a later owner of the block multiplies
         them by zero, and must not get NaN.

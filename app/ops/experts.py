@@ -37,6 +37,7 @@ class Router:
     weight: Tensor  # [expert, input]
     bias: Tensor | None = None  # float32, added to the logits
     choice_bias: Tensor | None = None  # float32
+    gains: Tensor | None = None  # float32: each expert's own factor, applied with `scale`
 
 
 @dataclass(frozen=True)

@@ -105,11 +105,12 @@ class Calibration:
 
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, length: int) -> None:
         for layer in spec.layers:
-            if not isinstance(layer.feed_forward, MlpSpec) or not isinstance(
-                layer.mixer, AttentionSpec
-            ):
+            is_dense = isinstance(layer.feed_forward, MlpSpec) and not layer.side_experts
+            is_plain = isinstance(layer.mixer, AttentionSpec) and layer.mixer.shares is None
+            if not is_dense or not is_plain or spec.layer_embedding:
                 raise StartupError(
-                    "tailrace quantize does not take models with experts or latent attention; "
+                    "tailrace quantize does not take models with experts or latent attention, "
+                    "recurrent layers, a shared cache or embeddings for each layer; "
                     "serve this one with --quantize int8, nf4, fp4 or fp8."
                 )
         weights = _LazyWeights(checkpoint, ops, spec.prefix)
@@ -117,15 +118,18 @@ class Calibration:
         self._decoder = decoder = Decoder(spec, weights, length)
         self.projections = [module for each in self._linears for module in each.projections]
 
-        blocks, heads = -(-length // ops.block_size), decoder.cached_layers[0].heads
+        blocks = -(-length // ops.block_size)
         origin, table = np.zeros(1, np.int32), np.arange(blocks, dtype=np.int32)[None]
         packing = pack(origin, origin, np.full(1, length, np.int32), table, ops.block_size)
-        attention = ops.attention(heads, Limits(length, 1, length))
-        attention.plan(packing.spans)
-        self._positions = ops.upload(packing.spans.positions)
-        layout = CacheLayout(1, heads.kv, ops.block_size, heads.dim, ops.dtype)
-        (shared,) = layout.allocate(blocks, ops.device)  # one serves all layers
-        self._cache = LayerCache(shared, ops.upload(packing.slots), attention)
+        self._positions, caches = ops.upload(packing.spans.positions), {}
+        for heads in {layer.heads for layer in decoder.cached_layers}:  # like layers share a cache
+            attention = ops.attention(heads, Limits(length, 1, length))
+            attention.plan(packing.spans)
+            layout = CacheLayout(1, heads.kv, ops.block_size, heads.dim, ops.dtype)
+            (shared,) = layout.allocate(blocks, ops.device)
+            caches[heads] = LayerCache(shared, ops.upload(packing.slots), attention)
+        pairs = zip(decoder.layers, decoder.cached_layers, strict=True)
+        self._caches = {layer: caches[cached.heads] for layer, cached in pairs}
 
     def run(
         self,
@@ -148,7 +152,7 @@ class Calibration:
             for linear in linears:
                 linear.listen()
             for state in states:
-                layer(state.to(self._ops.device, copy=True), None, self._positions, self._cache)
+                self._forward(state, layer)
             for linear in linears:
                 tensors |= linear.quantize(bits, group_size)
             self._advance(states, layer)
@@ -167,9 +171,11 @@ class Calibration:
 
     def _advance(self, states: list[Tensor], layer: Layer) -> None:
         for state in states:
-            state.copy_(
-                torch.add(*layer(state.to(self._ops.device), None, self._positions, self._cache))
-            )
+            state.copy_(self._forward(state, layer))
+
+    def _forward(self, state: Tensor, layer: Layer) -> Tensor:
+        x = state.to(self._ops.device, copy=True)
+        return layer.total(*layer(x, None, self._positions, self._caches[layer]))
 
     def _perplexity(self, states: list[Tensor], texts: Tensor) -> float:
         device, losses = self._ops.device, []

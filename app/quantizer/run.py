@@ -16,7 +16,7 @@ from ..loading.hub import fetch_model
 from ..loading.model_config import ModelConfig
 from ..loading.quant.scheme import stored_settings
 from ..loading.unread import check_unread
-from ..models.families import FAMILIES
+from ..models.families import read_spec
 from ..models.spec import ModelSpec
 from ..progress import ProgressDisplay
 from ..sharding.layers import Projection
@@ -69,7 +69,7 @@ def run(model: str, out: Path, settings: QuantizeSettings) -> QuantizeResult:
     device = open_device(settings.engine, 0)
     if device.type == "cuda":  # a worker needs a stream of its own, but the caller expects this one
         torch.cuda.set_stream(torch.cuda.default_stream())
-    ops = choose_ops(settings.engine, device, choose_dtype(settings.engine, config, device))
+    ops = choose_ops(settings.engine, device, choose_dtype(settings.engine, config, device, spec))
     try:
         calibration = Calibration(spec, checkpoint, ops, length)
         _check_shapes(calibration.projections, settings)
@@ -95,8 +95,8 @@ def run(model: str, out: Path, settings: QuantizeSettings) -> QuantizeResult:
 def _decoder_spec(folder: Path, config: ModelConfig) -> ModelSpec:
     if stored_settings(folder, config):
         raise StartupError("The model is already quantized; start from its original checkpoint.")
-    family = FAMILIES.get(model_type := config.text("model_type"))
-    if not family or not isinstance(spec := family(config), ModelSpec):
+    if not isinstance(spec := read_spec(config), ModelSpec):
+        model_type = config.text("model_type")
         raise StartupError(
             f"tailrace quantize does not take {model_type!r} models; "
             "serve this one with --quantize int8 or nf4."
@@ -134,6 +134,10 @@ def _all_tensors(
     """Under their full names, which some loaders need."""
     gone = {checkpoint.resolve(f"{module.name}.weight", spec.prefix) for module in replaced}
     kept = {name: checkpoint.raw(name).clone() for name in sorted(checkpoint.names - gone)}
+    first = f"{replaced[0].name}.weight"
+    prefix = checkpoint.resolve(first, spec.prefix).removesuffix(first)
+    if prefix not in ("", spec.prefix):  # a wrapped model, whose towers stay as they are
+        return kept | {prefix + name: tensor for name, tensor in packed.items()}
     whole = spec.prefix, f"{spec.names.head}."
     return {
         name if name.startswith(whole) else spec.prefix + name: tensor

@@ -46,15 +46,12 @@ def row_parallel(weights: Weights, group: Group, projection: Projection, inputs:
     return weights.linear(outputs, inputs, projection.bias and group.rank == 0)
 
 
-class ParallelVocabulary:
-    """The embedding and the head, each split by token."""
+class ParallelEmbedding:
+    """Split by token."""
 
-    def __init__(
-        self, group: Group, size: int, embedding: Callable[[Tensor], Tensor], head: Linear
-    ) -> None:
-        self._group, self._size = group, size
+    def __init__(self, group: Group, size: int, embedding: Callable[[Tensor], Tensor]) -> None:
+        self._group, self._embedding = group, embedding
         self._rows = vocabulary_share(size, group.size, group.rank)
-        self._embedding, self._head = embedding, head
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:
@@ -63,6 +60,16 @@ class ParallelVocabulary:
         nearest = local.clamp(0, len(self._rows) - 1)
         vectors = self._embedding(nearest)
         return self._group.sum(vectors.masked_fill_((local != nearest)[:, None], 0))
+
+
+class ParallelVocabulary(ParallelEmbedding):
+    """The embedding and the head, which is split by token too."""
+
+    def __init__(
+        self, group: Group, size: int, embedding: Callable[[Tensor], Tensor], head: Linear
+    ) -> None:
+        super().__init__(group, size, embedding)
+        self._size, self._head = size, head
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._group.gather_columns(self._head(hidden))[:, : self._size]

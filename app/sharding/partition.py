@@ -18,6 +18,10 @@ def scaled(items: range, size: int) -> range:
     return range(items.start * size, items.stop * size)
 
 
+def shifted(items: range, by: int) -> range:
+    return range(items.start + by, items.stop + by, items.step)
+
+
 def feature_share(total: int, ranks: int, rank: int) -> range:
     unit = ALIGNMENT if total % ALIGNMENT == 0 and total >= 8 * ALIGNMENT * ranks else 1
     return scaled(share(total // unit, ranks, rank), unit)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from ..config import EngineSettings
 from ..errors import StartupError
 from ..loading.checkpoint import Checkpoint, read_config
@@ -13,12 +11,12 @@ from ..loading.quant.scheme import choose_scheme
 from ..loading.unread import check_unread
 from ..loading.weights import Weights
 from ..models.decoder import Decoder, DeferredLastLayer
-from ..models.families import FAMILIES
+from ..models.families import read_spec
 from ..models.spec import ModelSpec, T5Spec
 from ..models.t5 import T5
 from ..ops.base import Limits
 from ..protocol import NGRAM, Progress, Start
-from .device import choose_limits
+from .device import check_dtype, choose_limits
 from .runner import Runner
 from .speculation.costs import describe_drafter
 
@@ -31,8 +29,6 @@ def native_runner(
     limits = choose_limits(start.settings, ops.device, spec.max_positions, spec.extrapolates)
     if isinstance(spec, ModelSpec):
         return _decoder_runner(start.settings, spec, weights, limits, tokenizer_size, report)
-    if ops.dtype == torch.float16:
-        raise StartupError("T5 overflows in float16; use --dtype bfloat16 or float32.")
     limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
     return Runner(T5(spec, weights), ops, limits, tokenizer_size), weights.bytes
 
@@ -75,10 +71,10 @@ def _load_draft(
     """Returns the model, how many positions it reaches, and the size of its weights in bytes."""
     checkpoint = Checkpoint(folder)
     config = read_config(folder, checkpoint)
-    family = FAMILIES.get(kind := config.text("model_type"))
-    spec = family(config) if family else None
+    kind, spec = config.text("model_type"), read_spec(config)
     if not isinstance(spec, ModelSpec):
         raise StartupError(f"{kind!r} models cannot draft; give --speculate another, or ngram.")
+    check_dtype(large.ops.dtype, config, spec)
     if spec.vocab_size < tokenizer_size:
         raise StartupError(
             f"it knows only {spec.vocab_size} of the {tokenizer_size} tokens; "

@@ -7,6 +7,7 @@ import torch
 from ..config import EngineSettings
 from ..errors import StartupError
 from ..loading.model_config import ModelConfig
+from ..models.spec import ModelSpec, T5Spec
 from ..ops.base import Limits, Ops
 from ..ops.cpu import CpuOps
 from ..ops.cpu.library import BuildError
@@ -47,17 +48,28 @@ def join_group(settings: EngineSettings, rank: int, rendezvous: str, device: tor
 
 
 def choose_dtype(
-    settings: EngineSettings, config: ModelConfig, device: torch.device
+    settings: EngineSettings,
+    config: ModelConfig,
+    device: torch.device,
+    spec: ModelSpec | T5Spec | None = None,
 ) -> torch.dtype:
     name: str = settings.dtype
     if name == "auto" and device.type == "cpu":
         name = "float32"
     elif name == "auto":
-        half = config.text("dtype", "torch_dtype", default="") == "float16"
+        inner = config.text_config().text("dtype", "torch_dtype", default="")
+        half = config.text("dtype", "torch_dtype", default=inner) == "float16"
         half |= not _has_tuned_kernels(device)
-        name = "float16" if half and config.text("model_type") != "t5" else "bfloat16"
+        name = "float16" if half and not (spec and spec.overflows_float16) else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
+    check_dtype(dtype, config, spec)
     return dtype
+
+
+def check_dtype(dtype: torch.dtype, config: ModelConfig, spec: ModelSpec | T5Spec | None) -> None:
+    if dtype == torch.float16 and spec and spec.overflows_float16:
+        name = config.text("model_type").capitalize()
+        raise StartupError(f"{name} overflows in float16; use --dtype bfloat16 or float32.")
 
 
 def choose_ops(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Ops:

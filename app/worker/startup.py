@@ -14,7 +14,7 @@ from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.quant.scheme import Scheme, choose_scheme
 from ..loading.unread import check_unread
 from ..loading.weights import Weights
-from ..models.families import FAMILIES
+from ..models.families import read_spec
 from ..models.spec import ModelSpec
 from ..ops.base import Ops
 from ..ops.quantized import BITS
@@ -30,13 +30,12 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     checkpoint = Checkpoint(folder)
     config = read_config(folder, checkpoint)
     scheme = choose_scheme(folder, config, settings.quantize)
-    family = FAMILIES.get(config.text("model_type"))
-    spec = family(config) if family else None
+    spec = read_spec(config)
     if settings.speculate and not isinstance(spec, ModelSpec):
         kind = config.text("model_type")
         raise StartupError(f"{kind!r} models cannot verify drafts; drop --speculate.")
     device = open_device(settings, start.rank)
-    ops = choose_ops(settings, device, choose_dtype(settings, config, device))
+    ops = choose_ops(settings, device, choose_dtype(settings, config, device, spec))
     group = join_group(settings, start.rank, start.rendezvous, device)
 
     gauge = MemoryGauge(settings, device)

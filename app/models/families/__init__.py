@@ -50,3 +50,17 @@ FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec | T5Spec]] = {
     "RefinedWebModel": falcon.spec,
     "t5": t5.spec,
 }
+# Models with towers for images or sound, and their text model's type unless `text_config` has one.
+WRAPPERS = {
+    "mistral3": "mistral",
+}
+
+
+def read_spec(config: ModelConfig) -> ModelSpec | T5Spec | None:
+    """None for a model that is left to transformers."""
+    if text_type := WRAPPERS.get(config.text("model_type")):
+        tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings") else {}
+        config = config.section("text_config").with_defaults({"model_type": text_type})
+        config = config.with_values(tied)
+    family = FAMILIES.get(config.text("model_type"))
+    return family(config) if family else None

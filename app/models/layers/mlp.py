@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ...loading.weights import Weights
 from ...sharding.layers import Projection, column_parallel, row_parallel
-from ...sharding.partition import feature_share
+from ...sharding.partition import feature_share, shifted
 from ..spec import MlpSpec
 
 
@@ -12,8 +12,14 @@ class Mlp:
     def __init__(self, spec: MlpSpec, weights: Weights, path: str, hidden_size: int) -> None:
         group, stored = weights.group, (spec.bias, spec.transposed)
         features = feature_share(spec.size, group.size, group.rank)
-        ups = [Projection(path + name, spec.size, hidden_size, *stored) for name in spec.up]
-        up = column_parallel(weights, [(projection, features) for projection in ups])
+        if spec.fused:
+            both = Projection(path + spec.up[0], 2 * spec.size, hidden_size, *stored)
+            ups = [(both, features), (both, shifted(features, spec.size))]
+        else:
+            ups = [
+                (Projection(path + n, spec.size, hidden_size, *stored), features) for n in spec.up
+            ]
+        up = column_parallel(weights, ups)
         self._up = weights.ops.activated(up, spec.activation, gated=len(ups) == 2)
         down = Projection(path + spec.down, hidden_size, spec.size, *stored)
         self._down = row_parallel(weights, group, down, features)

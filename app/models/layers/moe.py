@@ -23,7 +23,14 @@ class Moe:
         features = feature_share(spec.experts.size, group.size, group.rank)
         self._experts = weights.experts(router, spec.experts, path, features, spec.activation)
         self._shared = Mlp(spec.shared, weights, path, hidden_size) if spec.shared else None
+        self._gated_sum = None
+        if spec.shared_gate:
+            gate = weights.unquantized(Projection(path + spec.shared_gate, 1, hidden_size))
+            self._gated_sum = weights.ops.gated_sum(weights.load_matrix(gate))
 
     def __call__(self, x: Tensor, slots: Tensor | None) -> Tensor:
         routed = self._experts(x, slots)
-        return routed.add_(self._shared(x, slots)) if self._shared else routed
+        if not self._shared:
+            return routed
+        shared = self._shared(x, slots)
+        return self._gated_sum(routed, shared, x) if self._gated_sum else routed.add_(shared)

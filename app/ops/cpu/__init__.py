@@ -82,7 +82,8 @@ class CpuOps(Ops):
             ctypes.CDLL(None).malloc_trim(0)
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        dtype = norm.weight.dtype
+        dtype, kept = x.dtype, norm.weight.dtype
+        inner = None if norm.inner is None else dense(norm.inner, kept)
         x, residual = dense(x, dtype), None if residual is None else dense(residual, dtype)
         rows, width = x.shape
         y = empty(rows, width, dtype)
@@ -92,10 +93,13 @@ class CpuOps(Ops):
             y.data_ptr(),
             norm.weight.data_ptr(),
             address(norm.bias),
+            address(inner),
             norm.eps,
+            norm.scale,
             rows,
             width,
             FORMATS[dtype],
+            FORMATS[kept],
         )
         return y, x if residual is None else residual
 
@@ -136,6 +140,8 @@ class CpuOps(Ops):
         slots: Tensor,
         rope: Tensor | None = None,
         qk_norms: tuple[Norm, Norm] | None = None,
+        value_norm: bool = False,
+        query_gains: Tensor | None = None,
     ) -> Tensor:
         """Each page of keys is stored transposed, as this back end's attention reads it."""
         qkv = dense(qkv, cache.dtype)
@@ -152,13 +158,16 @@ class CpuOps(Ops):
             address(rope),
             qk_norms and qk_norms[0].weight.data_ptr(),
             qk_norms and qk_norms[1].weight.data_ptr(),
+            address(query_gains),
             qk_norms[0].eps if qk_norms else 0,
+            value_norm,
             rows,
             query_heads,
             kv_heads,
             dim,
             0 if rope is None else rope.shape[1] // 2,
             FORMATS[cache.dtype],
+            FORMATS[qk_norms[0].weight.dtype] if qk_norms else 0,
         )
         return queries
 

@@ -37,7 +37,7 @@ typedef struct {
     const float *biases, *sinks;
     Bias bias;
     long reach, window;
-    float scale;
+    float scale, soft_cap;
     Format format;
     long stride;      // of a row's partial result: its weighted values, then its peak and mass
     float *partials;  // [task][segment][row], if segments run side by side
@@ -166,6 +166,8 @@ static void weigh(const Job *job, const Row *row, long start, long low, long hig
     for (long key = low; key < high; key += LANES) {
         ints keys = counting_from(start + key);
         floats values = load(scores + key);
+        if (job->soft_cap)  // tanh(u) is 1 - 2 / (exp(2u) + 1)
+            values = job->soft_cap * (1 - 2 / (exponential(values * (2 / job->soft_cap)) + 1));
         if (job->bias) values += bias_of(job, row, keys);
         values =
             choose((keys >= row->first_key) & (keys <= row->last_key), values, splat(-INFINITY));
@@ -328,8 +330,8 @@ static void attend_tile(const void *argument, long task) {
 }
 
 void attend(const Plan *plan, const void *queries, const void *cache, void *out,
-            const float *biases, const float *sinks, float scale, Bias bias, int reach, int window,
-            Format format) {
+            const float *biases, const float *sinks, float scale, float soft_cap, Bias bias,
+            int reach, int window, Format format) {
     Job job = {plan,
                queries,
                cache,
@@ -340,6 +342,7 @@ void attend(const Plan *plan, const void *queries, const void *cache, void *out,
                reach,
                window,
                scale,
+               soft_cap,
                format,
                round_up(plan->dim, LANES) + LANES,
                NULL,

@@ -59,6 +59,7 @@ class PagedAttention(Attention):
             address(biases),
             address(sinks),
             scoring.scale,
+            scoring.soft_cap,
             kind,
             reach,
             scoring.window,

@@ -2,7 +2,8 @@
 
 #include "kernels.h"
 
-// LayerNorm if there is a bias, else RMSNorm. `values` is padded with zeros.
+// LayerNorm if there is a bias, else RMSNorm. `values` is padded with zeros, and `format` is that
+// of the weight, which may be absent.
 static void normalize(float *values, long width, const void *weight, const void *bias, float eps,
                       Format format) {
     floats sums = {0}, squares = {0};
@@ -17,20 +18,20 @@ static void normalize(float *values, long width, const void *weight, const void 
         squares = multiply_add(load(values + i), load(values + i), squares);
     float scale = 1 / sqrtf(sum_of(squares) / width + eps);
     ROW(terms, width);
-    widen(terms, weight, format, 0, width);
+    if (weight) widen(terms, weight, format, 0, width);
     for (long i = 0; i < width; i += LANES)
-        store(values + i, load(values + i) * scale * load(terms + i));
+        store(values + i, load(values + i) * scale * (weight ? load(terms + i) : splat(1)));
     if (!bias) return;
     widen(terms, bias, format, 0, width);
     for (long i = 0; i < width; i += LANES) store(values + i, load(values + i) + load(terms + i));
 }
 
 typedef struct {
-    const void *x, *weight, *bias;
+    const void *x, *weight, *bias, *inner;
     void *residual, *y;
     long width;
-    float eps;
-    Format format;
+    float eps, scale;
+    Format format, weight_format;
 } NormJob;
 
 static void norm_row(const void *job, long row) {
@@ -41,19 +42,21 @@ static void norm_row(const void *job, long row) {
     if (n->residual) {
         ROW(earlier, width);
         widen(earlier, n->residual, n->format, at, width);
+        if (n->inner) normalize(values, width, n->inner, NULL, n->eps, n->weight_format);
         for (long i = 0; i < width; i += LANES)
-            store(values + i, load(values + i) + load(earlier + i));
+            store(values + i, (load(values + i) + load(earlier + i)) * n->scale);
         narrow(n->residual, n->format, at, values, width);
         if (n->format != FLOAT32) widen(values, n->residual, n->format, at, width);  // as rounded
     }
-    normalize(values, width, n->weight, n->bias, n->eps, n->format);
+    normalize(values, width, n->weight, n->bias, n->eps, n->weight_format);
     narrow(n->y, n->format, at, values, width);
 }
 
 // Adds x to the residual, if there is one, and writes the norm of that sum to y.
-void norm(const void *x, void *residual, void *y, const void *weight, const void *bias, float eps,
-          int rows, int width, Format format) {
-    NormJob job = {x, weight, bias, residual, y, width, eps, format};
+void norm(const void *x, void *residual, void *y, const void *weight, const void *bias,
+          const void *inner, float eps, float scale, int rows, int width, Format format,
+          Format weight_format) {
+    NormJob job = {x, weight, bias, inner, residual, y, width, eps, scale, format, weight_format};
     run_tasks(norm_row, &job, rows, (long)rows * width);
 }
 
@@ -119,9 +122,11 @@ typedef struct {
     const int32_t *positions, *slots;
     const float *rope;  // [position][cosines, then sines]
     const void *norm_weights[2];
+    const float *query_gains;
     float eps;
+    int value_norm;
     long query_heads, kv_heads, dim, pairs;
-    Format format;
+    Format format, weight_format;
 } RotationJob;
 
 static void rotate(float *head, const float *cosines, long pairs) {
@@ -167,9 +172,14 @@ static void rotate_row(const void *job, long row) {
         widen(head, r->qkv, r->format, (row * heads + index) * dim, dim);
         if (index < queries + r->kv_heads) {
             const void *weight = r->norm_weights[index >= queries];
-            if (weight) normalize(head, dim, weight, NULL, r->eps, r->format);
+            if (weight) normalize(head, dim, weight, NULL, r->eps, r->weight_format);
             if (r->rope) rotate(head, r->rope + r->positions[row] * 2 * r->pairs, r->pairs);
+        } else if (r->value_norm) {
+            normalize(head, dim, NULL, NULL, r->eps, r->weight_format);
         }
+        if (index < queries && r->query_gains)
+            for (long i = 0; i < dim; i += LANES)
+                store(head + i, load(head + i) * r->query_gains[r->positions[row]]);
         if (index < queries)
             narrow(r->queries, r->format, (row * queries + index) * dim, head, dim);
         else
@@ -180,10 +190,12 @@ static void rotate_row(const void *job, long row) {
 
 void rotate_and_cache(const void *qkv, void *queries, void *cache, const int32_t *positions,
                       const int32_t *slots, const float *rope, const void *query_norm,
-                      const void *key_norm, float eps, int rows, int query_heads, int kv_heads,
-                      int dim, int pairs, Format format) {
-    RotationJob job = {qkv, queries,     cache,    positions, slots, rope,  {query_norm, key_norm},
-                       eps, query_heads, kv_heads, dim,       pairs, format};
+                      const void *key_norm, const float *query_gains, float eps, int value_norm,
+                      int rows, int query_heads, int kv_heads, int dim, int pairs, Format format,
+                      Format weight_format) {
+    RotationJob job = {qkv, queries, cache, positions, slots, rope, {query_norm, key_norm},
+                       query_gains, eps, value_norm, query_heads, kv_heads, dim, pairs, format,
+                       weight_format};
     // Keys are written a cache line apart, so each counts for a line.
     run_tasks(rotate_row, &job, rows, (long)rows * (query_heads + PAGE * kv_heads) * dim);
 }

@@ -11,7 +11,7 @@ enum { ROWS_PER_EXPERT = 64 };
 
 typedef struct {
     const Matrix *router, *const *gate_up, *const *down;
-    const float *choice_bias;
+    const float *choice_bias, *gains;
     int32_t top_k, sigmoid, normalize, groups, top_groups, activation;
     float scale;
 } Mixture;
@@ -85,8 +85,10 @@ static void route(const void *job, long token) {
         choices[i].expert = take_best(scores, open, experts);
         total += choices[i].weight = weights[choices[i].expert];
     }
-    for (int i = 0; i < top_k; i++)
+    for (int i = 0; i < top_k; i++) {
         choices[i].weight = choices[i].weight / (mixture->normalize ? total : 1) * mixture->scale;
+        if (mixture->gains) choices[i].weight *= mixture->gains[choices[i].expert];
+    }
 }
 
 // Afterwards, expert e has the rows from starts[e] to starts[e + 1].

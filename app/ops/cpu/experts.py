@@ -13,7 +13,8 @@ from .memory import Arena, empty
 
 class _Mixture(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("router", "gate_up", "down", "choice_bias")),
+        *((name, ctypes.c_void_p) for name in ("router", "gate_up", "down")),
+        *((name, ctypes.c_void_p) for name in ("choice_bias", "gains")),
         *((name, ctypes.c_int32) for name in ("top_k", "sigmoid", "normalize")),
         *((name, ctypes.c_int32) for name in ("groups", "top_groups", "activation")),
         ("scale", ctypes.c_float),
@@ -37,6 +38,7 @@ class PackedExperts:
         self._linears = [_pack(kernels, arena, matrices) for matrices in (gate_up, down)]
         self._addresses = list(map(addresses, self._linears))
         self._choice_bias = None if bias is None else dense(bias, torch.float32)
+        self._gains = None if router.gains is None else dense(router.gains, torch.float32)
         self.bytes = sum(
             each.bytes for part in self._linears for each in part if isinstance(each, QuantLinear)
         )
@@ -44,6 +46,7 @@ class PackedExperts:
             self.router.address,
             *map(ctypes.addressof, self._addresses),
             address(self._choice_bias),
+            address(self._gains),
             *(routing.top_k, routing.scores == "sigmoid", routing.normalize),
             *(routing.groups, routing.top_groups, ACTIVATIONS[activation], routing.scale),
         )

@@ -14,7 +14,7 @@ from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLin
 from ..experts import ExpertActivation, ExpertMatrices, Experts, Router
 from ..quantized import Quantized
 from ..recurrent import Recurrence, StateShape
-from . import elementwise, indexing, sampling
+from . import elementwise, gating, indexing, sampling
 from .attention.latent import rotate_and_cache_latent
 from .attention.paged import PagedAttention
 from .attention.plan import PAGE
@@ -91,6 +91,18 @@ class CudaOps(Ops):
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return elementwise.norm(x, residual, norm, self._early)
 
+    def norm_in_place(self, x: Tensor, norm: Norm) -> None:
+        elementwise.norm(x, None, norm, self._early, out=x)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return gating.gate(x, gates, self._early)
+
+    def gated_sum(self, weight: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        return lambda total, term, x: gating.gated_sum(total, term, x, weight, self._early)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return gating.soft_cap(logits, cap)
+
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return elementwise.activate(x, activation, gated)
 
@@ -107,9 +119,11 @@ class CudaOps(Ops):
         slots: Tensor,
         rope: Tensor | None = None,
         qk_norms: tuple[Norm, Norm] | None = None,
+        value_norm: bool = False,
+        query_gains: Tensor | None = None,
     ) -> Tensor:
         return elementwise.rotate_and_cache(
-            qkv, cache, positions, slots, rope, qk_norms, self._early
+            qkv, cache, positions, slots, rope, qk_norms, self._early, value_norm, query_gains
         )
 
     rotate_and_cache_latent = staticmethod(rotate_and_cache_latent)

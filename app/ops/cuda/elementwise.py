@@ -15,22 +15,31 @@ def _norm_kernel(
     residual: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    inner: tl.tensor,
     y: tl.tensor,
     eps: tl.tensor,
+    scale: tl.tensor,
     WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     admit_next(EARLY)
     columns = tl.arange(0, BLOCK)
-    inside, cells = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside, cells = columns < WIDTH, tl.program_id(0).to(tl.int64) * STRIDE + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
+    if inner is not None:
+        inner_gain = tl.load(inner + columns, inside, 0.0).to(tl.float32)
     await_inputs()
     values = tl.load(x + cells, inside, 0.0).to(tl.float32)
     if residual is not None:
-        total = (values + tl.load(residual + cells, inside, 0.0).to(tl.float32)).to(
-            x.dtype.element_ty
-        )
+        earlier = tl.load(residual + cells, inside, 0.0).to(tl.float32)
+        if inner is not None:
+            values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * inner_gain
+            values = (values + earlier) * scale
+        else:
+            values += earlier
+        total = values.to(x.dtype.element_ty)
         tl.store(residual + cells, total, inside)
         values = total.to(tl.float32)
     if bias is not None:
@@ -41,8 +50,11 @@ def _norm_kernel(
     tl.store(y + cells, values, inside)
 
 
-def norm(x: Tensor, residual: Tensor | None, norm: Norm, early: bool) -> tuple[Tensor, Tensor]:
-    y, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
+def norm(
+    x: Tensor, residual: Tensor | None, norm: Norm, early: bool, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """x may be some columns of a wider tensor only if it is `out` too."""
+    y, block = torch.empty_like(x) if out is None else out, triton.next_power_of_2(x.shape[1])
     warps = min(max(block // 512, 1), 16)
     launch(
         _norm_kernel,
@@ -51,9 +63,12 @@ def norm(x: Tensor, residual: Tensor | None, norm: Norm, early: bool) -> tuple[T
         residual,
         norm.weight,
         norm.bias,
+        norm.inner,
         y,
         norm.eps,
+        None if norm.inner is None else norm.scale,
         x.shape[1],
+        x.shape[1] if out is None else out.stride(0),
         block,
         early,
         num_warps=warps,
@@ -120,6 +135,9 @@ def _rotate_kernel(
     q_gain: tl.tensor,
     k_gain: tl.tensor,
     eps: tl.tensor,
+    query_gains: tl.tensor,
+    STRIDE: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -135,7 +153,7 @@ def _rotate_kernel(
     dims = tl.arange(0, DIM_BLOCK)[None, :]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     live = (heads < HEADS + 2 * KV_HEADS) & (dims < DIM)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
+    source = qkv + token * STRIDE + heads * DIM + dims
     slot = tl.load(slots + token).to(tl.int64)
     if rope is not None:
         # Dimension d turns with d + PAIRS. Two masked loads stay vectorized; one gather would not.
@@ -149,6 +167,8 @@ def _rotate_kernel(
     if q_gain is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
         x *= shrink * _head_gain(q_gain, k_gain, is_query, dims, dims < DIM)
+        if VALUE_NORM:
+            stored *= shrink
     if rope is not None:
         ahead = tl.load(source + PAIRS, live & first, 0.0).to(tl.float32)
         behind = tl.load(source - PAIRS, live & second, 0.0).to(tl.float32)
@@ -156,6 +176,8 @@ def _rotate_kernel(
             ahead *= shrink * _head_gain(q_gain, k_gain, is_query, dims + PAIRS, first)
             behind *= shrink * _head_gain(q_gain, k_gain, is_query, dims - PAIRS, second)
         x = x * cos + (behind - ahead) * sin
+    if query_gains is not None:
+        x = tl.where(is_query, x * tl.load(query_gains + tl.load(positions + token)), x)
     result = tl.where(is_value, stored, x).to(qkv.dtype.element_ty)
     tl.store(queries + (token * HEADS + heads) * DIM + dims, result, live & is_query)
 
@@ -173,6 +195,8 @@ def rotate_and_cache(
     rope: Tensor | None,
     qk_norms: tuple[Norm, Norm] | None,
     early: bool,
+    value_norm: bool = False,
+    query_gains: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, page, dim = cache.shape
     all_heads, dim_block = qkv.shape[1] // dim, triton.next_power_of_2(dim)
@@ -184,11 +208,14 @@ def rotate_and_cache(
         (len(qkv), triton.cdiv(all_heads, head_block)),
         qkv,
         queries,
-        cache,
+        cache if kv_heads else queries,  # an empty view has no address
         positions,
         slots,
         rope,
         *gains,
+        query_gains,
+        STRIDE=qkv.stride(0),
+        VALUE_NORM=value_norm,
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,

@@ -31,7 +31,9 @@ class FlashAttention(Attention):
             raise StartupError(
                 "flash-attn has no attention sinks or latent attention; use --attention auto."
             )
-        if (scoring.bias and scoring.bias.kind != "alibi") or self.heads.dim % 8:
+        if (scoring.bias and scoring.bias.kind != "alibi") or self.heads.dim not in range(
+            8, 257, 8
+        ):
             raise StartupError(
                 "flash-attn lacks this model's position bias or head size; use --attention auto."
             )
@@ -45,6 +47,7 @@ class FlashAttention(Attention):
             softmax_scale=scoring.scale,
             causal=self.causal,
             window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
+            softcap=scoring.soft_cap,
             alibi_slopes=scoring.bias and scoring.bias.values,
             block_table=self._tables,
         )

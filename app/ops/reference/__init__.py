@@ -53,7 +53,11 @@ class ReferenceOps(Ops):
         """Tiled matmuls take any token count as they are."""
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        total = x if residual is None else x + residual
+        if residual is not None and norm.inner is not None:
+            term = _normalize(x.float(), Norm(norm.inner, None, norm.eps))
+            total = term.add_(residual).mul_(norm.scale).to(x.dtype)
+        else:
+            total = x if residual is None else x + residual
         return _normalize(total.float(), norm).to(x.dtype), total
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -70,15 +74,24 @@ class ReferenceOps(Ops):
         slots: Tensor,
         rope: Tensor | None = None,
         qk_norms: tuple[Norm, Norm] | None = None,
+        value_norm: bool = False,
+        query_gains: Tensor | None = None,
     ) -> Tensor:
         _, _, kv_heads, _, dim = cache.shape
         heads = qkv.to(torch.float32, copy=True).view(len(qkv), -1, dim)
-        queries, keys = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]
-        for part, norm in zip((queries, keys), qk_norms or (), strict=False):
-            part.copy_(_normalize(part.contiguous(), norm))
+        count = heads.shape[1] - 2 * kv_heads
+        queries, keys, values = heads.tensor_split([count, count + kv_heads], 1)
+        if qk_norms:
+            for part, norm in zip((queries, keys), qk_norms, strict=True):
+                part.copy_(_normalize(part.contiguous(), norm))
+            if value_norm:
+                values.copy_(F.rms_norm(values.contiguous(), [dim], eps=qk_norms[0].eps))
         if rope is not None:
-            _rotate(heads[:, :-kv_heads, : rope.shape[1]], rope[positions])
-        _store(heads[:, -2 * kv_heads :], cache, slots)
+            _rotate(heads[:, : count + kv_heads, : rope.shape[1]], rope[positions])
+        if query_gains is not None:
+            queries *= query_gains[positions, None, None]
+        if kv_heads:
+            _store(heads[:, count:], cache, slots)
         return queries.flatten(1).to(qkv.dtype)
 
     def rotate_and_cache_latent(

@@ -98,6 +98,8 @@ class ReferenceAttention(Attention):
         )
         values = stored_values[0] if stored_values else keys[..., : self.heads.latent]
         scores = tiles[live] @ keys.mT
+        if cap := scoring.soft_cap:
+            scores.div_(cap).tanh_().mul_(cap)
         hidden = key_positions > self._last_keys[live]
         if scoring.window:
             hidden |= key_positions <= self._positions[live] - scoring.window

@@ -53,6 +53,8 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, chosen)
     if routing.normalize:
         weights = weights / (weights.cumsum(1)[:, -1:] + 1e-20)  # cumsum adds in one order
+    if router.gains is not None:
+        weights = weights * router.gains[chosen]
     return chosen, weights * routing.scale
 
 

@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...base import Attention, Heads, Limits, Ops, Scoring, Spans
 from ..chip import Chip
+from ..gating import tanh
 from ..launch import admit_next, await_inputs, launch
 from . import plan as layout
 
@@ -99,6 +100,7 @@ def _add_page(
     DIM: tl.constexpr,
     ROTARY: tl.constexpr,
     BIAS: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     HAS_TMA: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
@@ -115,6 +117,8 @@ def _add_page(
         page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
         scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
+    if SOFT_CAP:
+        scores, factor = tanh(scores * (scale / SOFT_CAP)), SOFT_CAP * LOG2_E
     if BIAS is not None:
         scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
     if start + PAGE > seen_by_all:
@@ -152,6 +156,7 @@ def _attention_kernel(
     ROTARY_DIMS: tl.constexpr,
     CAUSAL: tl.constexpr,
     BIAS: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     HAS_TMA: tl.constexpr,
     NARROW: tl.constexpr,
     TILE: tl.constexpr,
@@ -192,7 +197,9 @@ def _attention_kernel(
         for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments
             if not NARROW and at // SEGMENT * SEGMENT == at:
                 state, part = _merge(state, part), _empty(TILE, DIMS)
-            part = _add_page(part, rows, pages, scoring, at, KV_HEADS, DIM, ROTARY, BIAS, HAS_TMA)
+            part = _add_page(
+                part, rows, pages, scoring, at, KV_HEADS, DIM, ROTARY, BIAS, SOFT_CAP, HAS_TMA
+            )
 
         peak, mass, total = part if NARROW else _merge(state, part)
         if split:
@@ -261,6 +268,12 @@ def _latent_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
     return chip.sm_count, {"TILE": tile, "num_stages": stages, "num_warps": warps, "NARROW": 0}
 
 
+def _large_head_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
+    """As for a latent, but keys and values together leave no room to load ahead."""
+    programs, options = _latent_programs(chip, dims)
+    return programs, options | {"num_stages": 1}
+
+
 class PagedAttention(Attention):
     def __init__(
         self, ops: Ops, heads: Heads, limits: Limits, causal: bool, chip: Chip, early: bool
@@ -268,8 +281,10 @@ class PagedAttention(Attention):
         super().__init__(ops, heads, limits, causal)
         self._early = early
         self._dims = max(16, triton.next_power_of_2(heads.value_dim))
-        self._has_tma = chip.has_tma and heads.dim % 8 == 0 and not heads.latent
-        self._wide = (_latent_programs if heads.latent else _wide_programs)(chip, self._dims)
+        is_large = self._dims > 256
+        self._has_tma = chip.has_tma and heads.dim % 8 == 0 and not heads.latent and not is_large
+        programs = _large_head_programs if is_large else _wide_programs
+        self._wide = (_latent_programs if heads.latent else programs)(chip, self._dims)
         self._tile = self._wide[1]["TILE"]
         # With a warp for each job, there are enough of them to hide each other's loads.
         narrow = {"TILE": layout.NARROW_TILE, "num_stages": 1 + (self._dims <= 64), "num_warps": 1}
@@ -330,6 +345,7 @@ class PagedAttention(Attention):
                 ROTARY_DIMS=max(16, triton.next_power_of_2(rotary)),
                 CAUSAL=self.causal,
                 BIAS=bias and bias.kind,
+                SOFT_CAP=scoring.soft_cap,
                 HAS_TMA=self._has_tma,
                 EARLY=self._early,
                 **options,

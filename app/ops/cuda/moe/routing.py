@@ -91,6 +91,7 @@ def _top_k_kernel(
     parts: tl.tensor,
     bias: tl.tensor,
     choice_bias: tl.tensor,
+    gains: tl.tensor,
     slots: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
@@ -135,6 +136,8 @@ def _top_k_kernel(
         shares /= tl.sum(tl.where(chosen, shares, 0.0)) + 1e-20
     elif not SIGMOID:
         shares /= tl.sum(tl.where(experts < EXPERTS, shares, 0.0))
+    if gains is not None:
+        shares *= tl.load(gains + experts, experts < EXPERTS, 0.0)
     tl.store(weights + pair, shares * scale, chosen)
     tl.store(pairs + experts * tl.num_programs(0) + places, pair, chosen)
 
@@ -162,7 +165,7 @@ def route(x: Tensor, router: Router, slots: Tensor | None) -> Routes:
     launch(
         _top_k_kernel,
         (tokens,),
-        *(parts, router.bias, router.choice_bias, slots),
+        *(parts, router.bias, router.choice_bias, router.gains, slots),
         *(routes.counts, routes.pairs, routes.weights, float(routing.scale)),
         *(experts, segments, routing.top_k, routing.scores == "sigmoid", routing.normalize),
         *(routing.groups, routing.top_groups, block),
