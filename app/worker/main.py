@@ -96,10 +96,12 @@ def _try_a_step(runner: "Runner") -> None:
 def _serve() -> None:
     channel = Channel(int(sys.argv[1]))
     os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"  # choosing it later prints a warning
+    gc.disable()  # imports leave no garbage worth the search
     import torch  # takes seconds, during which the channel already watches the front process
 
     from .startup import load_runner
 
+    gc.enable()
     start = channel.inbox.get()
     assert isinstance(start, Start)
     leads = start.rank == 0
