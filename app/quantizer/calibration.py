@@ -12,14 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import StartupError
-from ..kv_cache.storage import CacheLayout
+from ..kv_cache.storage import Storage
 from ..loading.checkpoint import Checkpoint
 from ..loading.quant.integers import gptq_tensors
 from ..loading.weights import Weights
-from ..models.batch import LayerCache, pack
+from ..models.batch import LayerCache, LayerState, pack
 from ..models.decoder import Decoder, Layer
-from ..models.spec import AttentionSpec, MlpSpec, ModelSpec
-from ..ops.base import Limits, Ops
+from ..models.layers.delta import GatedDeltaNet
+from ..models.spec import AttentionSpec, DeltaSpec, MlpSpec, ModelSpec
+from ..ops.base import Heads, Limits, Ops
+from ..ops.recurrent import DeltaHeads, StateShape, StateSpans
 from ..protocol import Progress
 from ..sharding.group import Group
 from ..sharding.layers import Linear, Outputs
@@ -107,10 +109,11 @@ class Calibration:
         for layer in spec.layers:
             is_dense = isinstance(layer.feed_forward, MlpSpec) and not layer.side_experts
             is_plain = isinstance(layer.mixer, AttentionSpec) and layer.mixer.shares is None
+            is_plain |= isinstance(layer.mixer, DeltaSpec)
             if not is_dense or not is_plain or spec.layer_embedding:
                 raise StartupError(
                     "tailrace quantize does not take models with experts or latent attention, "
-                    "recurrent layers, a shared cache or embeddings for each layer; "
+                    "a shared cache or embeddings for each layer; "
                     "serve this one with --quantize int8, nf4, fp4 or fp8."
                 )
         weights = _LazyWeights(checkpoint, ops, spec.prefix)
@@ -121,15 +124,24 @@ class Calibration:
         blocks = -(-length // ops.block_size)
         origin, table = np.zeros(1, np.int32), np.arange(blocks, dtype=np.int32)[None]
         packing = pack(origin, origin, np.full(1, length, np.int32), table, ops.block_size)
-        self._positions, caches = ops.upload(packing.spans.positions), {}
-        for heads in {layer.heads for layer in decoder.cached_layers}:  # like layers share a cache
+        self._positions, slots = ops.upload(packing.spans.positions), ops.upload(packing.slots)
+        caches: dict[Heads | DeltaHeads, LayerCache | LayerState] = {}  # like layers share one
+        for heads in {layer.heads for layer in decoder.cached_layers}:
             attention = ops.attention(heads, Limits(length, 1, length))
             attention.plan(packing.spans)
-            layout = CacheLayout(1, heads.kv, ops.block_size, heads.dim, ops.dtype)
-            (shared,) = layout.allocate(blocks, ops.device)
-            caches[heads] = LayerCache(shared, ops.upload(packing.slots), attention)
-        pairs = zip(decoder.layers, decoder.cached_layers, strict=True)
-        self._caches = {layer: caches[cached.heads] for layer, cached in pairs}
+            storage = Storage([heads], [0], ops.block_size, ops.dtype)
+            shared = storage.layer(storage.allocate(blocks, ops.device), 0)
+            caches[heads] = LayerCache(shared, slots, attention)
+        for delta in set(decoder.recurrent_layers):
+            shape = StateShape(delta, 1, 0, 1, length, parts=1, part_bytes=1024 * delta.line)
+            count = (recurrence := ops.recurrence(shape)).blocks
+            own = np.arange(count, dtype=np.int32)[None]
+            recurrence.plan(StateSpans(packing.spans.cu_seqlens, origin, origin, origin, own))
+            memory = torch.zeros(1, count, shape.part_bytes, dtype=torch.uint8, device=ops.device)
+            caches[delta] = LayerState(memory, slots, recurrence, 0)
+        mixers = [layer.mixer for layer in decoder.layers]
+        kinds = (m.heads if isinstance(m, GatedDeltaNet) else m.cached.heads for m in mixers)
+        self._caches = dict(zip(decoder.layers, (caches[kind] for kind in kinds), strict=True))
 
     def run(
         self,

@@ -10,7 +10,7 @@ from tailrace.errors import StartupError
 from tailrace.worker.memory import worst_drafting_plan
 from tests.speculation.support import assert_mixed_verdicts, generate
 from tests.support import tiny
-from tests.support.offline import Offline, RankPool
+from tests.support.offline import Offline
 
 _random = random.Random(0)
 PROMPTS = [[_random.choice(b"abc") for _ in range(length)] for length in (40, 5, 70)]
@@ -143,16 +143,12 @@ def run_mixed(offline):
     return outputs, engine.stats
 
 
-def test_two_ranks(pair):
-    pool = RankPool(2)
-    try:
-        (wanted, _), _ = pool.run(2, run_mixed, pair[0])
-        for speculate in ("ngram", str(pair[1])):
-            for outputs, stats in pool.run(2, run_mixed, pair[0], speculate=speculate):
-                assert outputs == wanted
-                assert_mixed_verdicts(stats)
-    finally:
-        pool.close()
+def test_two_ranks(pair, pool):
+    (wanted, _), _ = pool.run(2, run_mixed, pair[0])
+    for speculate in ("ngram", str(pair[1])):
+        for outputs, stats in pool.run(2, run_mixed, pair[0], speculate=speculate):
+            assert outputs == wanted
+            assert_mixed_verdicts(stats)
 
 
 def test_unsuitable_models_are_refused(pair, tmp_path):

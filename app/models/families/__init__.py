@@ -18,6 +18,7 @@ from . import (
     mixtral,
     neox,
     qwen,
+    qwen_hybrid,
     t5,
 )
 
@@ -45,6 +46,9 @@ FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec | T5Spec]] = {
     "mixtral": mixtral.spec,
     "qwen2": qwen.qwen2_spec,
     "qwen3": qwen.qwen3_spec,
+    "qwen3_5_moe_text": qwen_hybrid.moe_spec,
+    "qwen3_5_text": qwen_hybrid.dense_spec,
+    "qwen3_next": qwen_hybrid.next_spec,
     "qwen3_moe": qwen.qwen3_moe_spec,
     "RefinedWeb": falcon.spec,
     "RefinedWebModel": falcon.spec,
@@ -53,6 +57,8 @@ FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec | T5Spec]] = {
 # Models with towers for images or sound, and their text model's type unless `text_config` has one.
 WRAPPERS = {
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ...loading.weights import Weights
 from ...ops.recurrent import DeltaHeads, DeltaWeights
 from ...sharding.layers import Outputs, Projection, column_parallel, row_parallel
-from ...sharding.partition import head_share, scaled
+from ...sharding.partition import head_share, scaled, shifted
 from ..batch import LayerState
 from ..spec import DeltaSpec, ModelSpec
 
@@ -42,14 +42,10 @@ class GatedDeltaNet:
         return state.recurrence(self._project(x), state.memory, state.layer, self._weights)
 
 
-def _shifted(features: range, by: int) -> range:
-    return range(features.start + by, features.stop + by)
-
-
 def _channels(whole: DeltaHeads, keys: range, values: range) -> list[range]:
     """This rank's part of [all queries | all keys | all values]."""
     own, width = scaled(keys, whole.key_dim), whole.key * whole.key_dim
-    return [own, _shifted(own, width), _shifted(scaled(values, whole.value_dim), 2 * width)]
+    return [own, shifted(own, width), shifted(scaled(values, whole.value_dim), 2 * width)]
 
 
 def _separate(
@@ -74,10 +70,10 @@ def _by_key_head(
     narrow = Projection(f"{path}in_proj_ba", 2 * whole.value, inputs)
     places = [divmod(head, group) for head in values]
     outputs = [
-        (wide, _shifted(range(key_dim), key * size + at)) for at in (0, key_dim) for key in keys
+        (wide, shifted(range(key_dim), key * size + at)) for at in (0, key_dim) for key in keys
     ]
     for at in 2 * key_dim, 2 * key_dim + group * dim:
-        outputs += [(wide, _shifted(range(dim), key * size + at + n * dim)) for key, n in places]
+        outputs += [(wide, shifted(range(dim), key * size + at + n * dim)) for key, n in places]
     for at in 0, group:
-        outputs += [(narrow, _shifted(range(1), key * 2 * group + at + n)) for key, n in places]
+        outputs += [(narrow, shifted(range(1), key * 2 * group + at + n)) for key, n in places]
     return outputs
