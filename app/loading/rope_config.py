@@ -16,6 +16,32 @@ def unscaled_parameters(config: ModelConfig) -> dict[str, Any]:
     return {key: saved.values[key] for key in _UNSCALED_KEYS if saved.has(key)}
 
 
+def for_layer_type(config: ModelConfig, kind: str, theta: float) -> ModelConfig:
+    """With the settings of that kind of layer. Scaling that names no kind is for full layers."""
+    saved, added = config.section("rope_parameters"), config.section("rope_scaling")
+    if _is_by_layer_type(added):
+        saved, added = added, ModelConfig({})
+    if _is_by_layer_type(saved):
+        own = saved.section(kind).values
+    else:
+        own = saved.values if kind == "full_attention" else unscaled_parameters(config)
+    scaling = added.values if kind == "full_attention" else None
+    return config.with_values(
+        {"rope_theta": theta, "rope_parameters": own, "rope_scaling": scaling}
+    )
+
+
+def named_rope_types(config: ModelConfig) -> set[str]:
+    """Wherever they stand."""
+    sections = [config.section("rope_parameters"), config.section("rope_scaling")]
+    sections += [s.section(key) for s in sections if _is_by_layer_type(s) for key in s.values]
+    return {section.text(key, default="") for section in sections for key in ("rope_type", "type")}
+
+
+def _is_by_layer_type(rope: ModelConfig) -> bool:
+    return any(isinstance(part, dict) for part in rope.values.values())
+
+
 def rope_type(rope: ModelConfig) -> str:
     """Scaling that was added by hand may lack its type, or contradict the one that was there."""
     scales = rope.number("factor", default=1.0) != 1

@@ -65,6 +65,16 @@ def read_rope(config: ModelConfig, head_dim: int, partial: bool = False) -> Rope
     config.refuse("rope_type", kind)
 
 
+def read_proportional_rope(config: ModelConfig, head_dim: int) -> Rope:
+    """A whole head's fastest pairs. The others stand still."""
+    rope = ModelConfig(config.values | rope_section(config).values)
+    share = rope.number("partial_rotary_factor", default=1.0)
+    if not 0 < (pairs := int(share * head_dim // 2)) <= head_dim // 2:
+        config.refuse("partial_rotary_factor", share)
+    frequencies = 1.0 / rope.number("rope_theta") ** (torch.arange(pairs) * 2.0 / head_dim)
+    return Rope(frequencies / rope.number("factor", default=1.0))
+
+
 def _slow_down(frequencies: Tensor, factor: float, weight: Tensor) -> Tensor:
     """Divide by `factor` where the weight is 1, keep where it is 0, and blend in between."""
     weight = weight.clamp(0, 1)

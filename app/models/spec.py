@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..errors import StartupError
 from ..loading.experts import ExpertLayout
@@ -38,6 +38,20 @@ def read_windows(config: ModelConfig, layers: int, first: int = 0) -> tuple[int,
     if len(types) != layers or not set(types) <= windows.keys():
         config.refuse("layer_types", types)
     return tuple(windows[kind] for kind in types)
+
+
+class LayerTypes(NamedTuple):
+    kinds: list[str]
+    windows: list[int]
+
+
+def read_layer_types(config: ModelConfig, period: int) -> LayerTypes:
+    """Without `layer_types`, all layers slide but the last of each period."""
+    layers = config.size("num_hidden_layers")
+    usual = ["sliding_attention" if (at + 1) % period else "full_attention" for at in range(layers)]
+    kinds = config.values.get("layer_types") or usual
+    windows = read_windows(config.with_values({"layer_types": kinds}), layers)
+    return LayerTypes(list(kinds), list(windows))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, with a byte-level tokenizer."""
 
+import copy
 import json
 
 import tokenizers
@@ -39,9 +40,13 @@ def save_tokenizer(folder, specials=()):
 def random_model(model_type, **config):
     """Biases and norms are random too: zeros and ones would hide most loading mistakes."""
     ids = {"vocab_size": VOCAB + SPARE_ROWS, "bos_token_id": BOS, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(model_type, **ids | config)
+    wraps = "vision_config" in config
+    if wraps:
+        config = config | {"text_config": ids | config["text_config"]}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(ids | config))
     pairs = config.is_encoder_decoder
     loader = transformers.AutoModelForSeq2SeqLM if pairs else transformers.AutoModelForCausalLM
+    loader = transformers.AutoModelForImageTextToText if wraps else loader
     torch.manual_seed(0)
     model = loader.from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
@@ -53,6 +58,10 @@ def random_model(model_type, **config):
         for name, tensor in model.state_dict().items():
             if name.endswith("e_score_correction_bias"):
                 tensor.normal_(0, 0.2)
+            elif name.endswith(("layer_scalar", "per_expert_scale")):
+                tensor.uniform_(0.5, 1.2)
+            elif name.endswith("router.scale"):
+                tensor.normal_(10, 2)
             elif name.endswith("gate_up_proj_bias"):  # so that some reach gpt-oss's limits
                 tensor[:, :6].normal_(0, 7)
             elif name.endswith(("mlp.gate.weight", "router.weight")):

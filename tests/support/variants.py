@@ -131,12 +131,36 @@ def prediction_layer(folder, model):
     tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
 
 
+def edit_text_config(drop=(), **changes):
+    def edit(folder, _):
+        config = json.loads((folder / "config.json").read_text())
+        text = config.get("text_config", config)
+        for key in drop:
+            del text[key]
+        text.update(changes)
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return edit
+
+
+def unused_keys_and_values(folder, _):
+    """Published Gemma 4 has them in the layers that read another's cache."""
+    name = "model.language_model.layers.{}.self_attn.k_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors | {name.format(2): tensors[name.format(0)]})
+
+
+def zero_in_the_experts_norm(folder, model):
+    model.model.layers[0].pre_feedforward_layernorm_2.weight.data[3] = 0
+    model.save_pretrained(folder)
+
+
 @dataclass
 class Variant:
     model_type: str
     config: dict
     rewrites: list = field(default_factory=list)
     ranks: tuple = (1, 2, 3)  # that are worth testing
+    float16: bool = True  # whether it may run in that
 
     def save(self, folder):
         """Returns the transformers model that the checkpoint must behave like."""
@@ -204,62 +228,137 @@ EXPERTS = {
     ),
 }
 
-VARIANTS = EXPERTS | {
-    "llama": Variant("llama", LLAMA, [sharded]),
-    "llama-biases-wide-heads": Variant(
-        "llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 20}
-    ),
-    "llama-tied-pickled": Variant("llama", LLAMA | TIED, [pickled]),
-    "llama-tied-head-only": Variant(
-        "llama", LLAMA | TIED | {"num_key_value_heads": 6}, [head_only]
-    ),
-    "llama-wrongly-tied": Variant("llama", LLAMA, [claims_to_be_tied]),
-    "llama-linear-rope": Variant("llama", LLAMA | rope("linear", factor=3.0), [old_rope_keys]),
-    "llama-llama3-rope": Variant("llama", LLAMA | LLAMA3),
-    "llama-yarn": Variant("llama", LLAMA | YARN | {"head_dim": 32}, [old_rope_keys]),
-    "mistral-window": Variant("mistral", LLAMA | {"sliding_window": 21}),
-    "mistral-no-window": Variant("mistral", LLAMA | {"sliding_window": None}),
-    "qwen2-window": Variant("qwen2", LLAMA | SLIDING, [no_layer_types]),
-    "qwen2-window-unused": Variant(
-        "qwen2",
-        LLAMA | SLIDING | {"use_sliding_window": False},
-        [
-            no_layer_types,
-            lambda folder, _: tiny.edit_json(folder / "config.json", sliding_window=21),
-        ],
-    ),
-    "qwen3": Variant("qwen3", LLAMA | SLIDING | TIED | {"head_dim": 24}),
-    "granite": Variant("granite", LLAMA | GRANITE | {"mlp_bias": True, "attention_bias": True}),
-    "gpt2": Variant("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}),
-    "gpt2-no-prefix": Variant("gpt2", GPT, [no_prefix]),
-    "starcoder": Variant(
-        "gpt_bigcode",
-        GPT,
-        [lambda folder, _: tiny.edit_json(folder / "config.json", num_key_value_heads=5)],
-    ),
-    "bigcode-multi-head": Variant("gpt_bigcode", GPT | {"multi_query": False}),
-    "santacoder": Variant(
-        "gpt_bigcode", GPT | {"activation_function": "gelu_fast"}, [first_santacoder]
-    ),
-    "falcon-7b": Variant("falcon", FALCON),
-    "falcon-40b": Variant("falcon", GROUPED),
-    "falcon-11b": Variant(
-        "falcon", GROUPED | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 200}
-    ),
-    "falcon-rw": Variant("falcon", RW),
-    "refinedwebmodel": Variant("falcon", FALCON, [refined_web("RefinedWebModel")]),
-    "refinedweb": Variant("falcon", GROUPED, [refined_web("RefinedWeb")]),
-    "neox": Variant("gpt_neox", NEOX),
-    "neox-sequential": Variant(
-        "gpt_neox",
-        NEOX | {"use_parallel_residual": False} | rope("default", partial_rotary_factor=0.5),
-        [old_neox_keys],
-    ),
-    "bloom": Variant("bloom", {"hidden_size": 96, "n_head": 6, "n_layer": 2}, [no_prefix]),
-    "t5": Variant("t5", T5),
-    "flan-t5": Variant("t5", FLAN, [old_flan]),
-    "flan-t5-saved-as-tied": Variant("t5", FLAN, [own_t5_head, claims_to_be_tied]),
+ALTERNATING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = LLAMA | ALTERNATING | {"head_dim": 16}
+GEMMA2 = GEMMA | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 1.5}
+GEMMA2 |= {"final_logit_softcapping": 4.0, "attn_implementation": "eager"}  # sdpa drops the cap
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+GEMMA3 = GEMMA | {"query_pre_attn_scalar": 144}
+GEMMA3["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": LINEAR | {"rope_theta": 900.0},
 }
+OLD_GEMMA3 = edit_text_config(
+    ["rope_parameters", "layer_types", "tie_word_embeddings"],
+    rope_theta=900.0,
+    rope_local_base_freq=100.0,
+    rope_scaling=LINEAR,
+    sliding_window_pattern=2,
+)
+GEMMA4 = GEMMA | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"final_logit_softcapping": 4.0, "vocab_size_per_layer_input": 300}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MOE = GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 24}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+GEMMA4_SMALL |= {"layer_types": ALTERNATING["layer_types"] * 2}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+MINISTRAL = LLAMA | {"model_type": "ministral3", "head_dim": 16}
+MINISTRAL |= rope(
+    "yarn", factor=8.0, original_max_position_embeddings=128, llama_4_scaling_beta=0.3
+)
+PADDED = LLAMA | {"pad_token_id": 0}
+OLMO = LLAMA | ALTERNATING | {"rope_scaling": YARN["rope_parameters"] | {"rope_theta": 5e5}}
+
+DENSE = {
+    "gemma2": Variant("gemma2", GEMMA2, [no_layer_types], float16=False),
+    "gemma3": Variant("gemma3_text", GEMMA3, float16=False),
+    "gemma3-wrapped-as-published": Variant(
+        "gemma3",
+        {"text_config": GEMMA3, "vision_config": TOWER, "mm_tokens_per_image": 4},
+        [OLD_GEMMA3],
+        ranks=(1,),
+        float16=False,
+    ),
+    "gemma4": Variant(
+        "gemma4_text",
+        GEMMA4_LARGE,
+        [edit_text_config(["per_layer_config"], global_head_dim=32, num_global_key_value_heads=1)],
+    ),
+    "gemma4-experts": Variant("gemma4_text", GEMMA4_MOE, [zero_in_the_experts_norm]),
+    "gemma4-small-wrapped": Variant(
+        "gemma4", {"text_config": GEMMA4_SMALL, "vision_config": None}, [unused_keys_and_values]
+    ),
+    "ministral3-wrapped": Variant(
+        "mistral3", {"text_config": MINISTRAL, "vision_config": TOWER, "tie_word_embeddings": False}
+    ),
+    "mistral3-state-dict": Variant(
+        "mistral3", {"text_config": LLAMA, "vision_config": TOWER}, [as_state_dict], ranks=(1,)
+    ),
+    "phi3": Variant(
+        "phi3", PADDED | {"sliding_window": 21} | rope("default", partial_rotary_factor=0.75)
+    ),
+    "olmo3": Variant("olmo3", OLMO),
+    "smollm3": Variant(
+        "smollm3",
+        PADDED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 21},
+        [no_layer_types],
+    ),
+    "glm4": Variant("glm4", PADDED | {"head_dim": 16}),
+}
+
+VARIANTS = (
+    EXPERTS
+    | DENSE
+    | {
+        "llama": Variant("llama", LLAMA, [sharded]),
+        "llama-biases-wide-heads": Variant(
+            "llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 20}
+        ),
+        "llama-tied-pickled": Variant("llama", LLAMA | TIED, [pickled]),
+        "llama-tied-head-only": Variant(
+            "llama", LLAMA | TIED | {"num_key_value_heads": 6}, [head_only]
+        ),
+        "llama-wrongly-tied": Variant("llama", LLAMA, [claims_to_be_tied]),
+        "llama-linear-rope": Variant("llama", LLAMA | rope("linear", factor=3.0), [old_rope_keys]),
+        "llama-llama3-rope": Variant("llama", LLAMA | LLAMA3),
+        "llama-yarn": Variant("llama", LLAMA | YARN | {"head_dim": 32}, [old_rope_keys]),
+        "mistral-window": Variant("mistral", LLAMA | {"sliding_window": 21}),
+        "mistral-no-window": Variant("mistral", LLAMA | {"sliding_window": None}),
+        "qwen2-window": Variant("qwen2", LLAMA | SLIDING, [no_layer_types]),
+        "qwen2-window-unused": Variant(
+            "qwen2",
+            LLAMA | SLIDING | {"use_sliding_window": False},
+            [
+                no_layer_types,
+                lambda folder, _: tiny.edit_json(folder / "config.json", sliding_window=21),
+            ],
+        ),
+        "qwen3": Variant("qwen3", LLAMA | SLIDING | TIED | {"head_dim": 24}),
+        "granite": Variant("granite", LLAMA | GRANITE | {"mlp_bias": True, "attention_bias": True}),
+        "gpt2": Variant("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}),
+        "gpt2-no-prefix": Variant("gpt2", GPT, [no_prefix]),
+        "starcoder": Variant(
+            "gpt_bigcode",
+            GPT,
+            [lambda folder, _: tiny.edit_json(folder / "config.json", num_key_value_heads=5)],
+        ),
+        "bigcode-multi-head": Variant("gpt_bigcode", GPT | {"multi_query": False}),
+        "santacoder": Variant(
+            "gpt_bigcode", GPT | {"activation_function": "gelu_fast"}, [first_santacoder]
+        ),
+        "falcon-7b": Variant("falcon", FALCON),
+        "falcon-40b": Variant("falcon", GROUPED),
+        "falcon-11b": Variant(
+            "falcon", GROUPED | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 200}
+        ),
+        "falcon-rw": Variant("falcon", RW),
+        "refinedwebmodel": Variant("falcon", FALCON, [refined_web("RefinedWebModel")]),
+        "refinedweb": Variant("falcon", GROUPED, [refined_web("RefinedWeb")]),
+        "neox": Variant("gpt_neox", NEOX),
+        "neox-sequential": Variant(
+            "gpt_neox",
+            NEOX | {"use_parallel_residual": False} | rope("default", partial_rotary_factor=0.5),
+            [old_neox_keys],
+        ),
+        "bloom": Variant("bloom", {"hidden_size": 96, "n_head": 6, "n_layer": 2}, [no_prefix]),
+        "t5": Variant("t5", T5),
+        "flan-t5": Variant("t5", FLAN, [old_flan]),
+        "flan-t5-saved-as-tied": Variant("t5", FLAN, [own_t5_head, claims_to_be_tied]),
+    }
+)
 
 _random = torch.Generator().manual_seed(0)
 PROMPTS = [torch.randint(256, (length,), generator=_random).tolist() for length in (600, 1, 37)]

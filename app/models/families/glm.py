@@ -1,11 +1,19 @@
-"""GLM-4's models with experts. They route as DeepSeek does, and the lite one attends as it does."""
+"""GLM-4. Those with experts route as DeepSeek does, and the lite one attends as it does."""
 
 from dataclasses import replace
 
 from ...loading.model_config import ModelConfig
 from ..spec import ModelSpec
-from . import deepseek, llama
+from . import deepseek, llama, phi
 
+_DENSE_DEFAULTS = {
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "attention_bias": True,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1.5625e-7,
+    "partial_rotary_factor": 0.5,
+}
 _DEFAULTS = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
@@ -22,9 +30,20 @@ _LITE_DEFAULTS = {
 }
 
 
+def dense_spec(config: ModelConfig) -> ModelSpec:
+    config = config.with_defaults(_DENSE_DEFAULTS)
+    attention = llama.attention(config, partial_rope=True)
+    assert attention.rope
+    rotary = 2 * len(attention.rope.frequencies)  # of which neighbours turn together
+    order = range(0, rotary, 2), range(1, rotary, 2), range(rotary, attention.head_dim)
+    attention = replace(attention, out_bias=False, dim_order=tuple(filter(None, order)))
+    base = llama.model(config, attention, phi.fused_mlp(config))
+    return base.with_layer_fields(output_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
+
+
 def moe_spec(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(_DEFAULTS)
-    norms = ("self_attn.q_norm", "self_attn.k_norm") if config.flag("use_qk_norm") else None
+    norms = llama.QK_NORMS if config.flag("use_qk_norm") else None
     attention = llama.attention(config, partial_rope=True)
     attention = replace(attention, qk_norms=norms, out_bias=False)
     return deepseek.model(config, attention, deepseek.first_layers(config))

@@ -16,6 +16,7 @@ from ..spec import (
 NAMES = TensorNames(
     prefix="model.", embedding="embed_tokens", layer="layers.{}.", final_norm="norm"
 )
+QK_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 
 
 def spec(config: ModelConfig) -> ModelSpec:
