@@ -136,7 +136,7 @@ def _rotate_kernel(
     k_gain: tl.tensor,
     eps: tl.tensor,
     query_gains: tl.tensor,
-    STRIDE: tl.constexpr,
+    GAP: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -153,7 +153,9 @@ def _rotate_kernel(
     dims = tl.arange(0, DIM_BLOCK)[None, :]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     live = (heads < HEADS + 2 * KV_HEADS) & (dims < DIM)
-    source = qkv + token * STRIDE + heads * DIM + dims
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
+    if GAP != 0:  # between one token's columns and the next's
+        source += token * GAP
     slot = tl.load(slots + token).to(tl.int64)
     if rope is not None:
         # Dimension d turns with d + PAIRS. Two masked loads stay vectorized; one gather would not.
@@ -214,7 +216,7 @@ def rotate_and_cache(
         rope,
         *gains,
         query_gains,
-        STRIDE=qkv.stride(0),
+        GAP=qkv.stride(0) - qkv.shape[1],
         VALUE_NORM=value_norm,
         HEADS=heads,
         KV_HEADS=kv_heads,

@@ -117,7 +117,7 @@ def _add_page(
         page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
         scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
-    if SOFT_CAP:
+    if SOFT_CAP is not None:
         scores, factor = tanh(scores * (scale / SOFT_CAP)), SOFT_CAP * LOG2_E
     if BIAS is not None:
         scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
@@ -345,7 +345,7 @@ class PagedAttention(Attention):
                 ROTARY_DIMS=max(16, triton.next_power_of_2(rotary)),
                 CAUSAL=self.causal,
                 BIAS=bias and bias.kind,
-                SOFT_CAP=scoring.soft_cap,
+                SOFT_CAP=scoring.soft_cap or None,
                 HAS_TMA=self._has_tma,
                 EARLY=self._early,
                 **options,
