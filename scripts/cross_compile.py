@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from tailrace.ops.base import DRAW, Heads, Limits, Norm, ScoreBias, Scoring
 from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
+from tailrace.ops.cuda.moe.routing import route
 from tailrace.ops.experts import ExpertMatrices, Router, Routing
 from tailrace.ops.quantized import Kind, Quantized, even_groups
 from tailrace.ops.recurrent import DeltaHeads, DeltaWeights, StateShape
@@ -57,9 +58,11 @@ def quantized(kind: Kind, group_size: int, ops: CudaOps, rounds_inputs: bool = F
             linear(empty(tokens, HIDDEN, dtype=ops.dtype))
 
 
-def attention(dim: int, ops: CudaOps, biased: bool = False) -> None:
+def attention(dim: int, ops: CudaOps, biased: bool = False, cap: float = 0.0) -> None:
     heads, tokens = Heads(32, 8, dim), 64
     scoring = Scoring(0.1, 100, ScoreBias("table", empty(32, 257))) if biased else Scoring(0.1)
+    if cap:
+        scoring = Scoring(0.1, 100, soft_cap=cap)
     queries = empty(tokens, heads.query * dim, dtype=ops.dtype)
     cache = empty(16, 2, heads.kv, ops.block_size, dim, dtype=ops.dtype)
     attend = ops.attention(heads, Limits(tokens, tokens, 4096))
@@ -111,19 +114,39 @@ def small_kernels(ops: CudaOps) -> None:
     ops.logprobs(logits, ints, 5, 128000)
 
 
+def small_variants(ops: CudaOps) -> None:
+    """Those of Gemma, Olmo, Ministral and Qwen3.5."""
+    x, ints = empty(16, 3 * HIDDEN, dtype=ops.dtype), empty(16).int()
+    part, whole = x[:, :HIDDEN], empty(16, HIDDEN, dtype=ops.dtype)
+    norm, cache = Norm(empty(HIDDEN), None, 1e-6), empty(16, 2, 2, 64, 512, dtype=ops.dtype)
+    for scale in 1.0, 0.5:
+        ops.norm(whole, whole, Norm(norm.weight, None, 1e-6, norm.weight, scale))
+    ops.norm_in_place(part, norm)
+    ops.gate(whole, part)
+    ops.gated_sum(whole[:1])(whole, whole, whole)
+    ops.soft_cap(part, 30.0)
+    for written in cache, cache[:, :, :0]:
+        rope, gains = empty(4096, 128), empty(4096)
+        ops.rotate_and_cache(part, written, ints, ints, rope, (norm, norm), True, gains)
+    ops.rotate_and_cache(whole, cache, ints, ints)
+    route(whole, Router(Routing(top_k=4), whole, gains=empty(16)), ints)
+
+
 JOBS: dict[str, Callable[[CudaOps], None]] = {
     "dense": dense,
     "int4": partial(quantized, "int4", 128),
     "nf4": partial(quantized, "nf4", 64),
     "int8": partial(quantized, "int8", 32),  # the most bytes for each weight
     "fp8": partial(quantized, "fp8", HIDDEN, rounds_inputs=True),
-    **{f"attention-{dim}": partial(attention, dim) for dim in (64, 128, 256)},
+    **{f"attention-{dim}": partial(attention, dim) for dim in (64, 128, 256, 512)},
+    **{f"capped-attention-{dim}": partial(attention, dim, cap=50.0) for dim in (128, 256)},
     **{f"biased-attention-{dim}": partial(attention, dim, biased=True) for dim in (64, 128, 256)},
     "latent-attention": latent_attention,
     "experts": partial(experts, None),
     **{f"experts-{kind}": partial(experts, kind) for kind in ("mxfp4", "int8")},
     "delta": delta,
     "small": small_kernels,
+    "small-variants": small_variants,
 }
 
 

@@ -38,7 +38,7 @@ def assert_within_rounding(outputs, folder, dtype):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_tuned_path_agrees_with_the_reference_and_repeats(name, tmp_path):
     VARIANTS[name].save(tmp_path)
-    dtype = "bfloat16" if "t5" in name or len(name) % 2 else "float16"
+    dtype = "bfloat16" if not VARIANTS[name].float16 or len(name) % 2 else "float16"
     engine = Offline(tmp_path, dtype=dtype, **GPU)
     outputs = logprobs_of(engine)
     assert_within_rounding(outputs, tmp_path, dtype)
@@ -52,7 +52,7 @@ def test_float32_runs_on_the_reference_ops(tiny_model, tiny_folder):
     assert engine.reset(budget=13).run(PROMPTS, 12, score=True) == outputs
 
 
-@pytest.mark.parametrize("model_type", ["phi3", "gptj"])
+@pytest.mark.parametrize("model_type", ["starcoder2", "gptj"])
 def test_the_transformers_path(model_type, tmp_path):
     config, batches = MODELS[model_type]
     tiny.save(tiny.random_model(model_type, **config), tmp_path)

@@ -15,11 +15,11 @@ GEMMA4 = SIZES | {"sliding_window": 21, "global_head_dim": 16, "hidden_size_per_
 GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 MODELS = {  # config, and whether it batches
     "opt": (OPT | {"word_embed_proj_dim": 32}, True),
-    "phi3": (SIZES | {"sliding_window": 21}, True),
+    "starcoder2": (SIZES | {"sliding_window": 21}, True),
     "cohere": (SIZES, True),  # scales its logits
     "olmoe": (SIZES | {"num_experts": 3, "num_experts_per_tok": 2}, True),
-    "gemma2": (SIZES | {"sliding_window": 21}, False),  # caps its attention scores
-    "gemma4_text": (GEMMA4, False),  # its layers differ in their heads
+    "vaultgemma": (SIZES | {"sliding_window": 21}, False),  # caps its attention scores
+    "gemma4_unified_text": (GEMMA4, False),  # its layers differ in their heads
     "gptj": ({"n_embd": 48, "n_head": 6, "n_layer": 2, "rotary_dim": 4}, False),
     "mamba": ({"hidden_size": 48, "num_hidden_layers": 2, "state_size": 4}, False),
 }

@@ -220,7 +220,7 @@ def test_int8_while_loading_stays_close_and_is_smaller(family, tmp_path, pool):
 @pytest.mark.parametrize("name", ["int8", "nf4"])
 def test_the_transformers_path_uses_bitsandbytes(name, tmp_path):
     sizes = {"hidden_size": 192, "head_dim": 32, "intermediate_size": 320, "pad_token_id": 0}
-    model = tiny.random_model("phi3", **foreign.LLAMA.config | sizes)
+    model = tiny.random_model("ernie4_5", **foreign.LLAMA.config | sizes)
     source, folder = tiny.save(model, tmp_path / "source"), tmp_path / "packed"
     dense_bytes = Offline(source).ready.weight_bytes
     foreign.bnb(model, source, folder, **BNB[name])
@@ -233,6 +233,6 @@ def test_the_transformers_path_uses_bitsandbytes(name, tmp_path):
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
 def test_the_transformers_path_refuses_blocks_that_bitsandbytes_would_misread(tmp_path):
-    model = tiny.random_model("phi3", **foreign.LLAMA.config | {"pad_token_id": 0})
+    model = tiny.random_model("ernie4_5", **foreign.LLAMA.config | {"pad_token_id": 0})
     with pytest.raises(StartupError, match="no multiple of 64"):
         Offline(tiny.save(model, tmp_path), quantize="nf4")

@@ -80,6 +80,6 @@ def test_flags(folder, tiny_folder):
 
 
 def test_fp8_on_the_transformers_path(tmp_path):
-    tiny.save(tiny.random_model("phi3", **foreign.LLAMA.config | {"pad_token_id": 0}), tmp_path)
+    tiny.save(tiny.random_model("ernie4_5", **foreign.LLAMA.config | {"pad_token_id": 0}), tmp_path)
     with pytest.raises(StartupError, match="without --quantize fp8"):
         Offline(tmp_path, quantize="fp8")

@@ -354,9 +354,11 @@ VARIANTS = (
             [old_neox_keys],
         ),
         "bloom": Variant("bloom", {"hidden_size": 96, "n_head": 6, "n_layer": 2}, [no_prefix]),
-        "t5": Variant("t5", T5),
-        "flan-t5": Variant("t5", FLAN, [old_flan]),
-        "flan-t5-saved-as-tied": Variant("t5", FLAN, [own_t5_head, claims_to_be_tied]),
+        "t5": Variant("t5", T5, float16=False),
+        "flan-t5": Variant("t5", FLAN, [old_flan], float16=False),
+        "flan-t5-saved-as-tied": Variant(
+            "t5", FLAN, [own_t5_head, claims_to_be_tied], float16=False
+        ),
     }
 )
 
