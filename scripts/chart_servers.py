@@ -7,25 +7,11 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from tailrace.bench.workloads import GPU_WORKLOADS, WORKLOADS, Workload
+from ceiling import SHAPES, ceiling
 
-LAYERS, WIDTH = 32, 4096
-LAYER_WEIGHTS, HEAD_WEIGHTS = LAYERS * (6144 + 4096 + 3 * 14336) * WIDTH, 128256 * WIDTH
-CACHE_BYTES = LAYERS * 2 * 1024 * 2  # for a token
+from tailrace.bench.workloads import GPU_WORKLOADS, WORKLOADS
+
 SERVERS = {"tailrace": ("Tailrace", "#0b7285"), "vllm": ("vLLM", "#adb5bd")}
-
-
-def ceiling(workload: Workload, bytes_per_s: float, flops: float) -> float:
-    """Tokens/s if each part ran at the card's limit, in turn, reading a prefix once a step."""
-    jobs, shared = workload.jobs(), workload.shared_prefix
-    outputs = sum(job.max_tokens for job in jobs)
-    steps, weights = outputs / workload.clients, LAYER_WEIGHTS + HEAD_WEIGHTS
-    spans = [(0, shared), *((shared, len(job.prompt)) for job in jobs)]
-    prompts = sum(2 * (b - a) * (LAYER_WEIGHTS + (a + b) * WIDTH * LAYERS) for a, b in spans)
-    own_keys = sum(j.max_tokens * (len(j.prompt) - shared + j.max_tokens / 2) for j in jobs)
-    step = max(2 * weights / bytes_per_s, 2 * weights * workload.clients / flops)
-    reads = (own_keys + steps * shared) * CACHE_BYTES / bytes_per_s
-    return outputs / (prompts / flops + steps * step + reads)
 
 
 def bars(top: int, workload: str, rates: dict[str, float], limit: float) -> str:
@@ -53,7 +39,9 @@ def main() -> None:
     print("|---" * 7 + "|")
     groups = []
     for name in GPU_WORKLOADS:
-        limit = ceiling(WORKLOADS[name], args.terabytes_per_s * 1e12, args.teraflops * 1e12)
+        limit = ceiling(
+            SHAPES["8b"], WORKLOADS[name], args.terabytes_per_s * 1e12, args.teraflops * 1e12
+        )
         both = [runs[name, server] for server in SERVERS]
         ours, theirs = map(median, both)
         cells = [f"{median(r):,.0f} ({min(r):,.0f} to {max(r):,.0f})" for r in both]

@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""The tokens/s of a workload if each part ran at the card's limit, in turn, with no overlap."""
+
+import argparse
+from dataclasses import dataclass, replace
+
+from tailrace.bench.workloads import WORKLOADS, Workload
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    query_width: int
+    kv_width: int
+    dense_weights: int  # of a layer, in bf16
+    head_weights: int
+    expert_weights: int = 0  # of one expert
+    expert_bits: float = 16
+    top_k: int = 0
+    window: int = 0  # of every other layer
+
+
+SHAPES = {
+    "8b": Shape(32, 4096, 1024, (6144 + 4096 + 3 * 14336) * 4096, 128256 * 4096),
+    "moe": Shape(48, 4096, 512, (5120 + 4096 + 128) * 2048, 151936 * 2048, 3 * 768 * 2048, 16, 8),
+    "oss": Shape(
+        24, 4096, 512, (5120 + 4096 + 32) * 2880, 201088 * 2880, 3 * 2880**2, 4.25, 4, 128
+    ),
+}
+
+
+def ceiling(
+    shape: Shape, workload: Workload, bytes_per_s: float, flops: float, experts_read: float = 0
+) -> float:
+    """A shared prefix is computed once, and read once a step."""
+    jobs, shared = workload.jobs(), workload.shared_prefix
+    outputs = sum(job.max_tokens for job in jobs)
+    steps, dense = outputs / workload.clients, shape.layers * shape.dense_weights
+    active = dense + shape.layers * shape.top_k * shape.expert_weights
+
+    def keys(length: float) -> float:
+        """In all layers together."""
+        return shape.layers * (length + min(length, shape.window or length)) / 2
+
+    spans = [(0, shared), *((shared, len(job.prompt)) for job in jobs)]
+    prompts = sum(
+        2 * (b - a) * (active + 2 * keys((a + b) / 2) * shape.query_width) for a, b in spans
+    )
+    experts = shape.layers * experts_read * shape.expert_weights * shape.expert_bits / 8
+    step = max(
+        (2 * (dense + shape.head_weights) + experts) / bytes_per_s,
+        2 * (active + shape.head_weights) * workload.clients / flops,
+    )
+    own_keys = sum(j.max_tokens * keys(len(j.prompt) - shared + j.max_tokens / 2) for j in jobs)
+    reads = (own_keys + steps * keys(shared)) * 4 * shape.kv_width / bytes_per_s
+    return outputs / (prompts / flops + steps * step + reads)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--clients", type=int, help="as for compare_servers.py")
+    parser.add_argument("--experts", type=float, default=0, help="that a decoding layer reads")
+    parser.add_argument("--terabytes-per-s", type=float, default=4.3, help="3.05 for an H100")
+    parser.add_argument("--teraflops", type=float, default=690, help="sustained, in bf16")
+    args = parser.parse_args()
+    workload, rates = WORKLOADS[args.workload], (args.terabytes_per_s * 1e12, args.teraflops * 1e12)
+    if args.clients:
+        workload = replace(workload, clients=args.clients, requests=max(2 * args.clients, 8))
+    print(round(ceiling(SHAPES[args.shape], workload, *rates, args.experts)))
