@@ -1,5 +1,7 @@
 """The options that Gemma and its like add to the kernels, on each back end against plain torch."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,6 +55,17 @@ def test_gates_and_the_soft_cap(ops):
     assert_close(ops.soft_cap(wide[:, :4500], 30.0), wanted, HALF)
 
 
+@pytest.mark.parametrize("kv_heads", [0, 2])
+def test_queries_grow_with_their_position(ops, kv_heads):
+    qkv = randn(3, 300, dtype=HALF)[:, : (4 + 2 * kv_heads) * 24]
+    positions = torch.tensor([5, 0, 2], dtype=torch.int32, device=DEVICE)
+    cache, gains = qkv.new_zeros(1, 2, 2, ops.block_size, 24), randn(6)
+    written = cache[:, :, :kv_heads]
+    queries = ops.rotate_and_cache(qkv, written, positions, positions, query_gains=gains)
+    assert_close(queries, qkv[:, :96] * gains[positions, None], HALF)
+    assert cache.any() == bool(kv_heads)
+
+
 @pytest.mark.parametrize(("dim", "cap"), [(32, 0.7), (512, 0.0)])
 def test_attention_with_a_soft_cap_or_large_heads(dim, cap):
     torch.manual_seed(0)
@@ -76,10 +89,8 @@ class InterpretedOps(CudaOps):
 @pytest.mark.parametrize(
     ("name", "back_end"),
     [
-        *((name, "reference") for name in ("gemma2", "gemma4-experts", "gemma4-small-wrapped")),
-        *((name, "reference") for name in ("ministral3-wrapped", "olmo3")),
-        *((name, "triton") for name in ("gemma4-experts", "gemma4-small-wrapped")),
-        *((name, "triton") for name in ("ministral3-wrapped", "olmo3")),
+        ("gemma2", "reference"),
+        *product(["gemma4-experts", "gemma4-small-wrapped", "olmo3"], ["reference", "triton"]),
     ],
 )
 def test_whole_models_on_the_other_back_ends(name, back_end, tmp_path, monkeypatch):

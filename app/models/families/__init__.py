@@ -79,6 +79,7 @@ WRAPPERS = {
 # RoPE that changes with a sequence's length would outdate cached keys. transformers serves it for
 # these families, and the others refuse it.
 _MAY_FALL_BACK = {"gemma2", "gemma3_text", "gemma4_text", "glm4", "olmo3", "phi3", "smollm3"}
+_MAY_FALL_BACK |= {"ministral3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 
 
 def read_spec(config: ModelConfig) -> ModelSpec | T5Spec | None:

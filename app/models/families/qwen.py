@@ -8,7 +8,6 @@ from ..spec import AttentionSpec, ModelSpec, read_windows
 from . import llama, mixtral
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
-QK_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 
 
 def qwen2_spec(config: ModelConfig) -> ModelSpec:
@@ -18,14 +17,14 @@ def qwen2_spec(config: ModelConfig) -> ModelSpec:
 
 def qwen3_spec(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(_DEFAULTS | {"head_dim": 128})
-    return _model(config, replace(llama.attention(config), qk_norms=QK_NORMS))
+    return _model(config, replace(llama.attention(config), qk_norms=llama.QK_NORMS))
 
 
 def qwen3_moe_spec(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(_DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8})
     slides = config.flag("use_sliding_window") and config.has("sliding_window")
     window = config.size("sliding_window") if slides else 0
-    attention = replace(llama.attention(config), qk_norms=QK_NORMS, window=window)
+    attention = replace(llama.attention(config), qk_norms=llama.QK_NORMS, window=window)
     top_k, normalize = config.size("num_experts_per_tok"), config.flag("norm_topk_prob")
     routing = Routing(top_k=top_k, normalize=normalize)
     moe = mixtral.moe(config, config.size("moe_intermediate_size"), routing)

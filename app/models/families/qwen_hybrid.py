@@ -48,7 +48,7 @@ def _model(
     if not config.flag("attn_output_gate", default=True):
         config.refuse("attn_output_gate", False)
     attention = replace(
-        llama.attention(config, partial_rope=True), qk_norms=qwen.QK_NORMS, gated=True
+        llama.attention(config, partial_rope=True), qk_norms=llama.QK_NORMS, gated=True
     )
     base, delta = llama.model(config, attention, feed_forward), _delta(config, interleaved)
     layers = [
