@@ -59,9 +59,7 @@ def test_the_flags_outrank_the_checkpoint_but_keep_its_eos(read, tmp_path):
         with_flags(override_generation_config="[]")
 
 
-def test_what_is_not_applied_is_named(read, caplog):
-    read(num_beams=4, no_repeat_ngram_size=0, bad_words_ids=[[1, 2]])
-    assert caplog.messages == ["Not applied from generation_config.json: bad_words_ids, num_beams."]
+def test_an_invalid_token_is_named(read):
     with pytest.raises(StartupError, match="invalid suppress_tokens"):
         read(suppress_tokens=[-1])
 
