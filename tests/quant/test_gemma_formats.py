@@ -4,6 +4,7 @@ from dataclasses import replace
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 
 import tailrace
 from tailrace.quantizer.dataset import read_pieces
@@ -11,8 +12,9 @@ from tailrace.text.tokenizer import Tokenizer
 from tests.quant import foreign
 from tests.quant.test_formats import PROMPT, answer, assert_matches
 from tests.quant.test_quantizer import SMALL, perplexity
+from tests.support import tiny
 from tests.support.offline import Offline, logprob_errors
-from tests.support.variants import VARIANTS
+from tests.support.variants import VARIANTS, edit_tensors
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32}
 
@@ -44,3 +46,20 @@ def test_the_quantizer(name, tmp_path):
     _, held_out = read_pieces(str(text), Tokenizer.load(out), None, 8, 48)
     assert result.perplexity_before == pytest.approx(perplexity(model, held_out), 1e-3)
     assert logprob_errors(model, PROMPT, answer(Offline(out))).mean() < 0.1
+
+
+def test_ministral_in_fp8_as_published(tmp_path):
+    """Wrapped, with one scale for each matrix and another for its inputs."""
+    model, packed = VARIANTS["ministral3-wrapped"].save(tmp_path), {}
+    for name, weight in model.model.language_model.layers.named_parameters():
+        if weight.dim() == 2:
+            module, scale = "language_model.model.layers." + name.removesuffix("weight"), 2**-7
+            codes = (weight.data / scale).to(torch.float8_e4m3fn)
+            weight.data = codes.float() * scale
+            packed[module + "weight"] = codes
+            for part in "weight_scale_inv", "activation_scale":
+                packed[module + part] = torch.tensor(scale, dtype=torch.bfloat16)
+    edit_tensors(tmp_path, lambda tensors: tensors | packed)
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    tiny.edit_json(tmp_path / "config.json", quantization_config=settings)
+    assert logprob_errors(model, PROMPT, answer(Offline(tmp_path))).mean() < 0.1
