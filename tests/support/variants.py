@@ -312,11 +312,15 @@ VARIANTS = (
             "llama", LLAMA | TIED | {"num_key_value_heads": 6}, [head_only]
         ),
         "llama-wrongly-tied": Variant("llama", LLAMA, [claims_to_be_tied]),
-        "llama-linear-rope": Variant("llama", LLAMA | rope("linear", factor=3.0), [old_rope_keys]),
-        "llama-llama3-rope": Variant("llama", LLAMA | LLAMA3),
-        "llama-yarn": Variant("llama", LLAMA | YARN | {"head_dim": 32}, [old_rope_keys]),
+        "llama-linear-rope": Variant(
+            "llama", LLAMA | rope("linear", factor=3.0), [old_rope_keys], ranks=(1,)
+        ),
+        "llama-llama3-rope": Variant("llama", LLAMA | LLAMA3, ranks=(1,)),
+        "llama-yarn": Variant(
+            "llama", LLAMA | YARN | {"head_dim": 32}, [old_rope_keys], ranks=(1,)
+        ),
         "mistral-window": Variant("mistral", LLAMA | {"sliding_window": 21}),
-        "mistral-no-window": Variant("mistral", LLAMA | {"sliding_window": None}),
+        "mistral-no-window": Variant("mistral", LLAMA | {"sliding_window": None}, ranks=(1,)),
         "qwen2-window": Variant("qwen2", LLAMA | SLIDING, [no_layer_types]),
         "qwen2-window-unused": Variant(
             "qwen2",
@@ -325,11 +329,12 @@ VARIANTS = (
                 no_layer_types,
                 lambda folder, _: tiny.edit_json(folder / "config.json", sliding_window=21),
             ],
+            ranks=(1,),
         ),
         "qwen3": Variant("qwen3", LLAMA | SLIDING | TIED | {"head_dim": 24}),
         "granite": Variant("granite", LLAMA | GRANITE | {"mlp_bias": True, "attention_bias": True}),
         "gpt2": Variant("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}),
-        "gpt2-no-prefix": Variant("gpt2", GPT, [no_prefix]),
+        "gpt2-no-prefix": Variant("gpt2", GPT, [no_prefix], ranks=(1,)),
         "starcoder": Variant(
             "gpt_bigcode",
             GPT,
@@ -345,13 +350,14 @@ VARIANTS = (
             "falcon", GROUPED | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 200}
         ),
         "falcon-rw": Variant("falcon", RW),
-        "refinedwebmodel": Variant("falcon", FALCON, [refined_web("RefinedWebModel")]),
+        "refinedwebmodel": Variant("falcon", FALCON, [refined_web("RefinedWebModel")], ranks=(1,)),
         "refinedweb": Variant("falcon", GROUPED, [refined_web("RefinedWeb")]),
         "neox": Variant("gpt_neox", NEOX),
         "neox-sequential": Variant(
             "gpt_neox",
             NEOX | {"use_parallel_residual": False} | rope("default", partial_rotary_factor=0.5),
             [old_neox_keys],
+            ranks=(1,),
         ),
         "bloom": Variant("bloom", {"hidden_size": 96, "n_head": 6, "n_layer": 2}, [no_prefix]),
         "t5": Variant("t5", T5, float16=False),
