@@ -41,24 +41,31 @@ def before_each_mask(monkeypatch):
     return install
 
 
-def test_other_work_runs_between_slow_masks(llm, before_each_mask):
-    order = []
+def test_other_work_runs_between_slow_masks(llm, before_each_mask, monkeypatch):
+    order, flying = [], []
+
+    def on_result(self, result, real=engine.Engine._on_result):
+        flying.append(len(self.scheduler.in_flight))
+        real(self, result)
 
     def note():
         order.append("mask")
         asyncio.get_running_loop().call_soon(order.append, "other")
 
     before_each_mask(note)
+    monkeypatch.setattr(engine.Engine, "_on_result", on_result)
     assert generate(llm) == llm.wanted
     assert len(order) >= 2 * sum(len(result.text) for result in llm.wanted)
     assert order == ["mask", "other"] * (len(order) // 2)
+    assert min(flying[5:15]) == 2, "the next plan follows the masks, without waiting for a result"
 
 
 def test_a_worker_that_dies_between_two_masks_of_a_step(llm, before_each_mask):
-    stats, restarts_at_masks = llm._background.service.engine.stats, []
-    killed_at = 5 * CHOICES + 2
+    running, restarts_at_masks = llm._background.service.engine, []
+    stats, killed_at = running.stats, 5 * CHOICES + 2
 
     def kill_once():
+        assert not running.recovering, "the lost step's masks went on"
         restarts_at_masks.append(stats.restarts)
         if len(restarts_at_masks) == killed_at:
             llm.worker.kill()
