@@ -51,5 +51,5 @@ def test_imports(part):
         names = set(imports(path))
         ours = {name for name in names if not name.startswith(".")}
         assert ours <= MAY_IMPORT[part] | COMMON | {part}, path
-        if part in FRONT and path.name != "storage.py":
+        if part in FRONT:
             assert not names & {".torch", ".transformers"}, path

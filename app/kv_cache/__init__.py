@@ -1,1 +1,1 @@
-"""The paged key/value cache. Only `storage` holds tensors; the rest counts blocks."""
+"""Who holds which block of the paged cache. The tensors are in the workers."""

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import StartupError
-from ..kv_cache.storage import Storage
 from ..loading.checkpoint import Checkpoint
 from ..loading.quant.integers import gptq_tensors
 from ..loading.weights import Weights
@@ -25,6 +24,7 @@ from ..ops.recurrent import DeltaHeads, StateShape, StateSpans
 from ..protocol import Progress
 from ..sharding.group import Group
 from ..sharding.layers import Linear, Outputs
+from ..worker.storage import Storage
 from .gptq import gptq
 
 _SCORED_TOKENS = 256  # whose logits are in memory at once

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..kv_cache.groups import Grouping
-from ..kv_cache.storage import Storage
 from ..models.base import Model
 from ..models.batch import Batch, Chunks, LayerCache, LayerState, Packing
 from ..ops.base import Heads, Ints, Limits, Ops
@@ -14,6 +13,7 @@ from ..ops.recurrent import StateShape
 from ..protocol import Progress
 from .graphs import Buckets, GraphRunner
 from .states import States
+from .storage import Storage
 from .tables import TableView, TokenTable
 
 

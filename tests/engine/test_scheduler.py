@@ -9,11 +9,11 @@ import torch
 
 from tailrace.kv_cache.groups import group_layers, peak_blocks
 from tailrace.kv_cache.manager import BlockTable, CacheManager
-from tailrace.kv_cache.storage import Storage
 from tailrace.ops.base import Heads
 from tailrace.protocol import CacheGroup, Drafter, Sampling, StepResult
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
+from tailrace.worker.storage import Storage
 from tests.engine.simulation import STOP, Worker, expected_tokens
 
 WINDOWS = [0], [0], [5], [1], [0, 3], [2, 7, 7], [0, 0, 4]  # of each layer
