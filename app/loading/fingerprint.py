@@ -30,7 +30,8 @@ def fingerprint(folder: Path, with_code: bool = False) -> Fingerprint:
     stamps = {}
     for file in dict.fromkeys(files):
         with contextlib.suppress(OSError):
-            stamps[os.path.relpath(file, folder)] = _stamp(file)
+            stamp = Stamp(sampled_digest(file), file.stat().st_mtime_ns)
+            stamps[os.path.relpath(file, folder)] = stamp
     return stamps
 
 
@@ -48,10 +49,11 @@ def first_difference(ours: Fingerprint, copy: Fingerprint) -> str | None:
     return min((name for name, _ in left ^ right), default=None)
 
 
-def _stamp(file: Path) -> Stamp:
+def sampled_digest(file: Path, samples: int = _SAMPLES) -> str:
+    """Of the size and of evenly spaced pieces, which cover a small file whole."""
     with file.open("rb", buffering=0) as opened:
-        status = os.fstat(opened.fileno())
-        digest = hashlib.sha256(str(status.st_size).encode())
-        for offset in range(0, status.st_size, max(status.st_size // _SAMPLES, _SAMPLE_BYTES)):
+        size = os.fstat(opened.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode())
+        for offset in range(0, size, max(size // samples, _SAMPLE_BYTES)):
             digest.update(os.pread(opened.fileno(), _SAMPLE_BYTES, offset))
-    return Stamp(digest.hexdigest(), status.st_mtime_ns)
+    return digest.hexdigest()

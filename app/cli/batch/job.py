@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,6 +11,7 @@ import msgspec
 
 from ...config import EngineSettings
 from ...errors import TailraceError
+from ...loading.fingerprint import sampled_digest
 from ...loading.hub import SETTINGS_FILES, fetch_model
 
 # These choose where and how fast a job runs, or let a failed line pass, so a rerun may change
@@ -36,7 +37,7 @@ _FREE_SETTINGS = {
     "trust_remote_code",
 }
 _MODEL_FILES = *SETTINGS_FILES, "*.safetensors", "*.bin"
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_SAMPLES = 256  # a rerun has no dates to go by, so it reads more of each file than a restart
 
 
 class Job(NamedTuple):
@@ -62,10 +63,10 @@ class Job(NamedTuple):
             and (value := getattr(settings, field.name)) != field.default
         }
         try:
-            if (template := settings.chat_template) and os.path.isfile(template):
-                flags["chat_template"] = _digest(_sample(Path(template)))
+            for flag, path in _named_files(settings).items():
+                flags[flag] = sampled_digest(path, _SAMPLES)
             files = sorted({file for pattern in _MODEL_FILES for file in folder.glob(pattern)})
-            contents = [_digest(_sample(file)).encode() for file in files if file.is_file()]
+            contents = [sampled_digest(f, _SAMPLES).encode() for f in files if f.is_file()]
         except OSError as error:
             raise TailraceError(f"Cannot read {error.filename}: {error.strerror}.") from None
         return cls(
@@ -81,17 +82,17 @@ class Job(NamedTuple):
         return " and ".join(word for word, ours, theirs in parts if ours != theirs)
 
 
+def _named_files(settings: EngineSettings) -> dict[str, Path]:
+    """The flags that name a file. It may be edited between runs, so its contents count."""
+    names = {"chat_template": settings.chat_template or ""}
+    if settings.generation_config not in ("auto", "vllm"):
+        names["generation_config"] = f"{settings.generation_config}/generation_config.json"
+    paths = {flag: os.path.expanduser(name) for flag, name in names.items()}
+    return {flag: Path(path) for flag, path in paths.items() if os.path.isfile(path)}
+
+
 def _digest(pieces: Iterable[bytes]) -> str:
     digest = blake2b(digest_size=5)
     for piece in pieces:
         digest.update(piece)
     return digest.hexdigest()
-
-
-def _sample(path: Path) -> Iterator[bytes]:
-    """A small file whole, and evenly spaced pieces of a large one, which is too slow to hash."""
-    size = path.stat().st_size
-    yield b"%d " % size
-    with path.open("rb", buffering=0) as file:
-        for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-            yield os.pread(file.fileno(), _SAMPLE_BYTES, offset)
