@@ -1,14 +1,15 @@
 """Turns a conversation's messages into those that one template understands."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import pydantic_core
 
-from .conversation import Conversation, Message, Tool
+from ..text.plain import Shield
+from .conversation import Conversation, Message, PastCall, Tool
 from .formats.arguments import to_json
 from .formats.parser import CALL_ID
 from .formats.syntax import CallSyntax
@@ -20,31 +21,31 @@ def messages_for(
     conversation: Conversation,
     traits: Traits,
     syntax: CallSyntax,
-    shield: Callable[[str], str],
+    shield: Shield,
     alternate: bool,
 ) -> list[Json]:
-    """`shield` is applied to whatever users and tools wrote. `alternate` joins turns in a row."""
+    """`alternate` joins turns of one role in a row."""
     messages = [_shielded(message, shield) for message in conversation.messages]
     messages = _with_known_roles(messages, traits)
     if conversation.tools and not traits.shows_tools:
-        messages[0] = _describe_tools(messages[0], conversation.tools, syntax)
+        messages[0] = _describe_tools(messages[0], conversation.tools, syntax, shield)
     form = traits.call_form
     if not form:
-        messages = list(_calls_as_text(messages, syntax, keep_role=traits.has_tool_role))
+        messages = list(_calls_as_text(messages, syntax, shield, keep_role=traits.has_tool_role))
     elif form.ids != "any":
         messages = list(_with_ids(messages, named=form.ids == "named"))
     if form and not traits.takes_parallel_calls:
         messages = list(_one_call_a_turn(messages))
     if alternate:
         messages = _alternating(messages)
-    return [_as_json(message, traits, form or CallForm()) for message in messages]
+    return [_as_json(message, traits, form or CallForm(), shield) for message in messages]
 
 
-def _shielded(message: Message, shield: Callable[[str], str]) -> Message:
+def _shielded(message: Message, shield: Shield) -> Message:
+    """Before messages are joined, which loses track of who wrote what."""
     if message.role not in ("user", "tool"):
         return message
-    name, call_id = (text and shield(text) for text in (message.name, message.call_id))
-    return replace(message, content=shield(message.content), name=name, call_id=call_id)
+    return replace(message, content=shield.hide(message.content))
 
 
 def _with_known_roles(messages: list[Message], traits: Traits) -> list[Message]:
@@ -94,9 +95,11 @@ def _joined(run: list[Message]) -> Message:
     )
 
 
-def _describe_tools(first: Message, tools: Sequence[Tool], syntax: CallSyntax) -> Message:
+def _describe_tools(
+    first: Message, tools: Sequence[Tool], syntax: CallSyntax, shield: Shield
+) -> Message:
     """They go into the first message, since not every template takes a system message."""
-    listed = "\n".join(to_json(function_of(tool)) for tool in tools)
+    listed = shield.hide("\n".join(to_json(function_of(tool)) for tool in tools))
     example = syntax.write([("FUNCTION_NAME", {"PARAMETER_NAME": "VALUE"})])
     content = (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\n"
@@ -106,7 +109,7 @@ def _describe_tools(first: Message, tools: Sequence[Tool], syntax: CallSyntax) -
 
 
 def _calls_as_text(
-    messages: list[Message], syntax: CallSyntax, keep_role: bool
+    messages: list[Message], syntax: CallSyntax, shield: Shield, keep_role: bool
 ) -> Iterator[Message]:
     """Unless the template knows the role `tool`, a run of results becomes one user message."""
     for role, run in groupby(messages, lambda message: message.role):
@@ -116,7 +119,7 @@ def _calls_as_text(
             continue
         for message in run:
             if message.calls:
-                calls = syntax.write([(c.name, _as_object(c.arguments)) for c in message.calls])
+                calls = syntax.write([_function(call, shield) for call in message.calls])
                 content = "\n".join(filter(None, [message.content, calls]))
                 message = replace(message, content=content, calls=())
             yield message
@@ -160,23 +163,29 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         yield from results[len(message.calls) :]
 
 
-def _as_json(message: Message, traits: Traits, form: CallForm) -> Json:
+def _as_json(message: Message, traits: Traits, form: CallForm, shield: Shield) -> Json:
     content: Any = message.content
     thought, calls = message.thought, []
     for call in message.calls:
-        arguments = _as_object(call.arguments)
+        name, arguments = _function(call, shield)
         written = to_json(arguments) if form.arguments_as_text else arguments
-        function = {"name": call.name, "arguments": written}
-        calls.append({"id": call.id, "type": "function", "function": function})
+        function = {"name": name, "arguments": written}
+        calls.append({"id": shield.hide(call.id), "type": "function", "function": function})
     if calls and thought and content and not traits.takes_thought_and_text:
         thought, content = f"{thought}\n\n{content}", ""
     if thought and traits.takes_thought_blocks:
         content = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": content}]
     if calls and form.content_as_none:
         content = None
-    optional = dict.fromkeys(THOUGHT_KEYS, thought) | {"name": message.name}
-    given = {**optional, "tool_calls": calls, "tool_call_id": message.call_id}
+    author, call_id = (text and shield.hide(text) for text in (message.name, message.call_id))
+    optional = dict.fromkeys(THOUGHT_KEYS, thought) | {"name": author}
+    given = {**optional, "tool_calls": calls, "tool_call_id": call_id}
     return {"role": message.role, "content": content} | {k: v for k, v in given.items() if v}
+
+
+def _function(call: PastCall, shield: Shield) -> tuple[str, Mapping[str, Any]]:
+    """Arguments often quote what a user or a tool wrote, so they stay text too."""
+    return shield.hide(call.name), shield.hide_in(_as_object(call.arguments))
 
 
 def _as_object(arguments: str | Mapping[str, Any]) -> Mapping[str, Any]:

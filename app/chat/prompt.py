@@ -29,8 +29,10 @@ def render_prompt(
 
     def attempt(fill: bool, alternate: bool) -> MarkedText:
         shield = Shield(spellings)
-        messages = messages_for(conversation, traits, syntax, shield.hide, alternate)
-        return shield.reveal(render(messages, variables_for(conversation, traits, fill)))
+        messages = messages_for(conversation, traits, syntax, shield, alternate)
+        variables = variables_for(conversation, traits, fill)
+        variables["tools"] = shield.hide_in(variables["tools"])  # often a third party's text
+        return shield.reveal(render(messages, variables))
 
     # As it was sent, if the template takes that, and else with as few changes as it needs.
     try:

@@ -24,7 +24,9 @@ class Endings:
     @classmethod
     def of(cls, options: Options, eos_ids: frozenset[int]) -> "Endings":
         eos_from = math.inf if options.ignore_eos else options.min_tokens
-        return cls(_bits(eos_ids), _bits(set(options.stop_token_ids)), eos_from, options.min_tokens)
+        return cls(
+            bit_set(eos_ids), bit_set(set(options.stop_token_ids)), eos_from, options.min_tokens
+        )
 
     def premature(self, produced: int) -> int:
         eos = self.eos if produced < self.eos_from else 0
@@ -95,7 +97,8 @@ class Guide:
         return consumed and matcher.is_stopped()
 
 
-def _bits(ids: Collection[int]) -> int:
+def bit_set(ids: Collection[int]) -> int:
+    """An integer with a bit for each token."""
     packed = bytearray(max(ids, default=0) // 8 + 1)
     for token in ids:
         packed[token // 8] |= 1 << token % 8

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ..errors import RequestError
 from ..text.tokenizer import Tokenizer
-from .guide import Guide
+from .guide import Guide, bit_set
 from .options import Options
 from .thoughts import Thoughts
 
@@ -29,24 +29,24 @@ class Limits:
         self.mask_bytes = max(vocab_size, tokenizer.size) // 8 + 8
         self._allowed = (1 << min(vocab_size, tokenizer.size)) - 1
         if options.allowed_token_ids is not None:
-            self._allowed &= _bits(options.allowed_token_ids)
+            self._allowed &= bit_set(options.allowed_token_ids)
         # A word's last token is barred wherever its others have just been written.
         self._barred = defaultdict[tuple[int, ...], list[int]](list)
         for word in options.bad_words:
             for form in (word.lstrip(), " " + word.lstrip()):
                 if ids := tokenizer.encode(form, add_special_tokens=False):
                     self._barred[tuple(ids[:-1])].append(ids[-1])
-        self._allowed &= ~_bits(self._barred.pop((), ()))
+        self._allowed &= ~bit_set(self._barred.pop((), ()))
         self._lengths = {len(start) for start in self._barred}
         self.longest_start = max(self._lengths, default=0)
         self.thought_end = tokenizer.encode(self.thoughts.end, False) if self.thoughts else []
 
     def allows_any_but(self, tokens: Collection[int]) -> bool:
-        return bool(self._allowed & ~_bits(tokens))
+        return bool(self._allowed & ~bit_set(tokens))
 
     def allowed_after(self, tokens: list[int]) -> int:
         barred = [t for n in self._lengths for t in self._barred.get(tuple(tokens[-n:]), ())]
-        return self._allowed & ~_bits(barred) if barred else self._allowed
+        return self._allowed & ~bit_set(barred) if barred else self._allowed
 
 
 class _Budget:
@@ -138,10 +138,3 @@ class LimitedMasks:
 
 def _as_bits(mask: bytes) -> int:
     return int.from_bytes(mask, "little")
-
-
-def _bits(ids: Collection[int]) -> int:
-    packed = bytearray(max(ids, default=0) // 8 + 1)
-    for token in ids:
-        packed[token // 8] |= 1 << token % 8
-    return _as_bits(bytes(packed))

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
+import msgspec
 import tokenizers
 
 from ..errors import RequestError
@@ -45,6 +47,9 @@ class Spellings:
             if len(parts) > 2 * MAX_SPELLINGS:
                 raise _too_many()
         return "".join([*parts, text[at:]]), len(parts) // 2
+
+    def occur_in(self, text: str) -> bool:
+        return any(self._find(text))
 
     def spell(self, token: int) -> str:
         return str(self._tokenizer.backend.id_to_token(token))
@@ -92,9 +97,7 @@ class Spellings:
 
     def _framed(self, ids: list[int]) -> list[int]:
         """With the tokens that the tokenizer adds around a text, but no second BOS."""
-        probe = self._tokenizer.backend.encode("a")
-        mask = probe.special_tokens_mask
-        lead, trail = probe.ids[: mask.index(0)], probe.ids[len(mask) - mask[::-1].index(0) :]
+        lead, trail = self._tokenizer.frame
         return [*([] if ids[: len(lead)] == lead else lead), *ids, *trail]
 
     def _find(self, text: str) -> Iterator[re.Match[str]]:
@@ -121,6 +124,18 @@ class Shield:
         if self._count > MAX_SPELLINGS:
             raise _too_many()
         return hidden
+
+    def hide_in(self, value: Any) -> Any:
+        """In every string and key of a JSON value. Most have none, which one search shows."""
+        written = msgspec.json.encode(value).decode().replace('\\"', '"')
+        return self._hide_all(value) if self._spellings.occur_in(written) else value
+
+    def _hide_all(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.hide(key): self._hide_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._hide_all, value))
+        return self.hide(value) if isinstance(value, str) else value
 
     def reveal(self, text: str) -> MarkedText:
         if not self._count:

@@ -104,7 +104,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call releases the GIL, so a long text can be encoded on a thread.
         ids: list[int] = self.backend.encode_batch_fast([text], False, add_special_tokens)[0].ids
-        lead = self._added_in_front if add_special_tokens else []
+        lead = self.frame[0] if add_special_tokens else []
         if lead and ids[len(lead) : 2 * len(lead)] == lead:
             del ids[: len(lead)]  # the text had written its own BOS
         return ids
@@ -121,22 +121,14 @@ class Tokenizer:
             reached = max(reached, end)
         return starts
 
-    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
-        kept = (
-            [token for token in ids if token not in self.special_ids]
-            if skip_special_tokens
-            else ids
-        )
-        text: str = self.backend.decode(kept, skip_special_tokens=False)
-        return text
-
     @cached_property
     def infill_markers(self) -> tuple[str, str, str] | None:
         added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
         return next((markers for markers in _INFILL_MARKERS if added.issuperset(markers)), None)
 
     @cached_property
-    def _added_in_front(self) -> list[int]:
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer adds before a text, and after it."""
         probe = self.backend.encode("a")
-        mask = probe.special_tokens_mask
-        return list(probe.ids[: mask.index(0)]) if 0 in mask else []
+        own = [at for at, added in enumerate(probe.special_tokens_mask) if not added]
+        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])

@@ -13,10 +13,6 @@ def token_label(pieces: Pieces, as_ids: bool) -> Callable[[int], str]:
     return "token_id:{}".format if as_ids else pieces.label
 
 
-def chat_logprobs(tokens: Delta, pieces: Pieces, top: int, as_ids: bool) -> Json:
-    return {"content": list(token_logprobs(tokens, pieces, top, as_ids))}
-
-
 def token_logprobs(tokens: Delta, pieces: Pieces, top: int, as_ids: bool) -> Iterator[Json]:
     label = token_label(pieces, as_ids)
 

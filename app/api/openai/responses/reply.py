@@ -15,7 +15,7 @@ from ....generation.generation import Generation
 from ....generation.service import Service
 from ....text.plain import MarkedText
 from ...http.body import Json
-from ..logprobs import chat_logprobs
+from ..logprobs import token_logprobs
 from .dialect import RESPONSES
 from .output import Output
 from .raw_input import check_input
@@ -145,8 +145,8 @@ class Reply:
             )
 
         def render() -> list[Raw]:
-            entries = chat_logprobs(reply.tokens, self._service.tokenizer.pieces, top, False)
-            return [Raw(encode(entry)) for entry in entries["content"]]
+            entries = token_logprobs(reply.tokens, self._service.tokenizer.pieces, top, False)
+            return [Raw(encode(entry)) for entry in entries]
 
         large = count > _INLINE_LOGPROBS
         self._output.unsent_logprobs += await asyncio.to_thread(render) if large else render()
