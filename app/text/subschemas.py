@@ -15,6 +15,7 @@ _DEFINITIONS = ("$defs", "definitions")
 class Document:
     def __init__(self, root: Schema) -> None:
         self.root = root
+        self.objects: list[Schema] = []  # every JSON object in it, schema or not
         # A schema with an id of its own is the base of the pointers inside it.
         self._bases: dict[int, Schema] = {}
         self._named: list[Any] = []  # what a reference by id or anchor may lead to
@@ -25,6 +26,7 @@ class Document:
                 if isinstance(name := value.get("$id"), str) and not name.startswith("#"):
                     base = value
                 self._bases[id(value)] = base
+                self.objects.append(value)
                 self._named += (child for key in _DEFINITIONS for child in children(value, key))
                 if "$anchor" in value or "$id" in value:
                     self._named.append(value)
