@@ -11,15 +11,13 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from ..errors import RequestError
 from ..text import sandbox
 from ..text.constraints import Constraint, check_size
-from ..text.matchers import new_matcher, try_out
+from ..text.matchers import NO_FORCING, new_matcher, try_out
 from ..text.tokenizer import Tokenizer
 from .lexer import SharedLexer
 
 _MAX_COMPILE_SECONDS = 6  # and then the sandbox's last call may still run
 _CACHED_GRAMMARS = 64
 _CACHED_WEIGHT = 2.0  # see SharedLexer.weight
-# Looking ahead for forced text has no bound: /(a{9999}){9999}/ would stall every stream.
-_HEADER = '%llguidance {"no_forcing": true}\nstart: '
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,8 @@ class GrammarCompiler:
         lead = '" " ' if space else ""
         try:
             with sandbox.time_limit(_MAX_COMPILE_SECONDS):
-                lexer = self._lexer(f"{_HEADER}{lead}output\noutput: {constraint.write()}")
+                output = constraint.write()
+                lexer = self._lexer(f"{NO_FORCING}start: {lead}output\noutput: {output}")
         except ValueError as error:
             message = f"{constraint.param} cannot be enforced: {error}."
             raise RequestError(message, constraint.param) from None

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from llguidance import regex_to_lark
 
-from . import sandbox
+from . import ambiguity, sandbox
 
 MAX_GRAMMAR_BYTES = 2**20
-_CACHED_SCHEMA_BYTES = 2**15
+_CACHED_BYTES = 2**15
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def json_value(schema: dict[str, Any], lenient: bool = False) -> str:
     """Only values that fit, or a ValueError. `lenient` passes over what cannot be enforced."""
     check_size(msgspec.json.encode(schema))  # `json` would hold the GIL far longer over a huge one
     text = json.dumps(schema)
-    return (_cached_json if len(text) <= _CACHED_SCHEMA_BYTES else _json)(text, lenient)
+    return (_cached_json if len(text) <= _CACHED_BYTES else _json)(text, lenient)
 
 
 def _json(text: str, lenient: bool) -> str:
@@ -55,6 +55,25 @@ def regex(pattern: str) -> str:
     r"""`\d` is 0 to 9: whoever asks for digits means to parse them."""
     check_size(pattern.encode())
     return f"/{regex_to_lark(pattern, 'd')}/"
+
+
+def checked_regex(pattern: str) -> str:
+    """For a client's pattern, which must not fail partway through the output."""
+    if is_too_ambiguous(pattern):
+        raise ValueError(f"the regex {ambiguity.ADVICE}")
+    return regex(pattern)
+
+
+def is_too_ambiguous(pattern: str) -> bool:
+    trial = _cached_trial if len(pattern) <= _CACHED_BYTES else _trial
+    return ambiguity.has_counts(pattern) and trial(pattern)
+
+
+def _trial(pattern: str) -> bool:
+    return sandbox.call(ambiguity.is_too_ambiguous, regex(pattern))
+
+
+_cached_trial = functools.lru_cache(256)(_trial)
 
 
 def one_of(texts: list[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 from llguidance import LLMatcher
 
-from . import one_of
+from . import ambiguity, one_of
 from .subschemas import Document, Schema, children, required
 
 # The parser holds an item for each property that may come next, at each step of each sequence.
@@ -88,6 +88,8 @@ def _correct(schema: Schema) -> list[tuple[str, str]]:
 
     problems = _correct_bound(schema, "minimum", "maximum", 1)
     problems += _correct_bound(schema, "maximum", "minimum", -1)
+    if _has_ambiguous_pattern(schema):
+        problems.append(("pattern", ambiguity.ADVICE))
     for keyword in ("const", "enum"):
         if _has_inexact_number(schema.get(keyword)):
             problems.append((keyword, "has a number beyond 2^53; make it a string"))
@@ -121,6 +123,12 @@ def _correct_bound(schema: Schema, name: str, opposite: str, inward: int) -> lis
                 digits = 6 - math.floor(math.log10(gap))
                 schema[exclusive] = round(bound + inward * 10.0**-digits, digits)
     return problems
+
+
+def _has_ambiguous_pattern(schema: Schema) -> bool:
+    if not isinstance(pattern := schema.get("pattern"), str) or not ambiguity.has_counts(pattern):
+        return False
+    return ambiguity.is_too_ambiguous(_write({"type": "string", "pattern": pattern}))
 
 
 def _is_number(value: Any) -> TypeGuard[float]:

@@ -1,9 +1,9 @@
 """Checks a finished text against a client's Lark grammar."""
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from . import sandbox
-from .matchers import new_matcher
+from .matchers import byte_vocabulary, new_matcher
 
 
 def fits(text: str, grammar: str) -> bool:
@@ -12,5 +12,5 @@ def fits(text: str, grammar: str) -> bool:
 
 
 def _fits(text: bytes, grammar: str) -> bool:
-    matcher = new_matcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(grammar))
+    matcher = new_matcher(byte_vocabulary(), LLMatcher.grammar_from_lark(grammar))
     return matcher.consume_tokens(list(text)) and matcher.is_accepting()

@@ -5,6 +5,9 @@ import re
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+# Looking ahead for forced text has no bound: /(a{9999}){9999}/ would stall every stream.
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
 # One mask may take about 0.1 s. The other limits would fail a text midway that is cheap enough,
 # or would depend on what earlier texts left in the lexer, whose size SharedLexer bounds.
 _LIMITS = LLParserLimits(
@@ -30,11 +33,11 @@ def new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
 def try_out(source: str) -> None:
     """For the sandbox: a grammar can overflow the compiler's stack, or occupy it for minutes."""
     source = re.sub(r"<\[\d+\]>", "<[0]>", source)  # this vocabulary has only bytes
-    LLMatcher(_bytes(), source, log_level=0, limits=_LIMITS).compute_bitmask()
+    LLMatcher(byte_vocabulary(), source, log_level=0, limits=_LIMITS).compute_bitmask()
 
 
 @functools.cache
-def _bytes() -> LLTokenizer:
+def byte_vocabulary() -> LLTokenizer:
     return LLTokenizer("byte")
 
 

@@ -30,7 +30,7 @@ def json_constraint(schema: Json, param: str) -> Constraint:
 
 
 def regex_constraint(pattern: str, param: str) -> Constraint:
-    return Constraint(lambda: constraints.regex(pattern), param)
+    return Constraint(lambda: constraints.checked_regex(pattern), param)
 
 
 class NamedSchema(Schema):

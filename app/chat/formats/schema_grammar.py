@@ -96,15 +96,11 @@ class SchemaGrammar:
         low, high = schema.get("minLength", 0), schema.get("maxLength", "")
         parts.append(f"/(?s:.{{{count(low)},{high if high == '' else count(high)}}})/")
         if isinstance(pattern := schema.get("pattern"), str):
-            if _LOOKS_AROUND.search(pattern):
+            whole = _unanchored(pattern)
+            if _LOOKS_AROUND.search(pattern) or constraints.is_too_ambiguous(whole):
                 self.cannot_enforce("pattern")
-            else:  # a match of the whole string is a match, whether or not it is anchored
-                before = "" if pattern.startswith("^") else "(?s:.*)"
-                after = "" if pattern.endswith("$") else "(?s:.*)"
-                inner = re.sub(r"(^|(?<=\|))\^|(?<!\\)\$($|(?=\|))", "", pattern)
-                if "|" in inner and not (before and after):
-                    before = after = ""
-                parts.append(constraints.regex(f"{before}(?:{inner}){after}"))
+            else:
+                parts.append(constraints.regex(whole))
         return " & ".join(parts)
 
     def checked(self, schema: Schema, *also: str) -> Schema:
@@ -116,6 +112,16 @@ class SchemaGrammar:
     def cannot_enforce(self, keyword: str) -> None:
         if self._strict:
             raise ValueError(f'this model\'s syntax for calls has no way to keep to "{keyword}"')
+
+
+def _unanchored(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, but a grammar's must match all of it."""
+    before = "" if pattern.startswith("^") else "(?s:.*)"
+    after = "" if pattern.endswith("$") else "(?s:.*)"
+    inner = re.sub(r"(^|(?<=\|))\^|(?<!\\)\$($|(?=\|))", "", pattern)
+    if "|" in inner and not (before and after):
+        before = after = ""  # any branch may be the anchored one, and a whole match suits all
+    return f"{before}(?:{inner}){after}"
 
 
 def choices(schema: Schema) -> list[Any] | None:
