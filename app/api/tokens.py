@@ -107,8 +107,7 @@ async def detokenize(request: Request) -> Response:
 def _decode(tokenizer: Tokenizer, ids: list[int]) -> str:
     if sum(len(tokenizer.pieces[token]) for token in ids) > _MAX_DECODED_BYTES:
         raise RequestError(f"The text would be over {_MAX_DECODED_BYTES // 2**20} MiB.", "tokens")
-    # The batch call releases the GIL.
-    return str(tokenizer.backend.decode_batch([ids], skip_special_tokens=False)[0])
+    return tokenizer.decode(ids)
 
 
 @router.get("/tokenizer_info")

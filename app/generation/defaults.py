@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import msgspec
 
 from ..config import EngineSettings
-from ..errors import StartupError
+from ..errors import RequestError, StartupError
 from ..loading.files import read_json
 from ..protocol import Sampling
 from ..text.tokenizer import Tokenizer
+from .bans import Bans
 from .options import Options
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,8 @@ _TUNABLE = {
     "typical_p": (1.0, 0, 1),
     "repetition_penalty": (1.0, 1 / _WIDEST_FACTOR, math.inf),
 }
-# transformers' other ways to decode, each with the value that turns it off. As in vLLM, they are
-# advice to `generate` and not part of the model.
-_NOT_APPLIED = {
+# transformers' ways to decode that Tailrace lacks, each with the value that turns it off.
+_UNSUPPORTED = {
     "begin_suppress_tokens": [],
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
@@ -43,7 +43,6 @@ _NOT_APPLIED = {
     "forced_eos_token_id": None,
     "guidance_scale": 1,
     "min_length": 0,
-    "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "penalty_alpha": 0,
     "top_h": None,
@@ -60,6 +59,8 @@ class Defaults:
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
     logit_bias: dict[int, float] = field(default_factory=dict)
+    bans: Bans | None = None
+    unsupported: tuple[str, ...] = ()  # keys that ask for a way to decode that Tailrace lacks
 
     @classmethod
     def read(cls, folder: Path, tokenizer: Tokenizer, settings: EngineSettings) -> "Defaults":
@@ -82,10 +83,17 @@ class Defaults:
         eos_ids = [tokenizer.role_id("eos_token"), *_ids("eos_token_id", *files)]
         bos_ids = [tokenizer.role_id("bos_token"), *_ids("bos_token_id", *files)]
         stop = _typed(generation, "stop_strings", str | list[str])
-        logit_bias, unapplied = _token_biases(generation, eos_ids)
-        unapplied += [k for k, off in _NOT_APPLIED.items() if generation.get(k) not in (None, off)]
-        if unapplied:
-            log.warning("Not applied from generation_config.json: %s.", ", ".join(unapplied))
+        biases = _biases(generation, eos_ids)
+        logit_bias = {ids[0]: bias for ids, bias in biases.items() if len(ids) == 1}
+        longer = {ids: bias for ids, bias in biases.items() if len(ids) > 1}
+        phrases = [ids for ids, bias in longer.items() if bias == _BAN]
+        ngram_size = int(number("no_repeat_ngram_size", 0, 0, 2**31))
+        unsupported = (
+            *(key for key, off in _UNSUPPORTED.items() if generation.get(key) not in (None, off)),
+            *(["sequence_bias over several tokens"] if len(phrases) < len(longer) else []),
+        )
+        if unsupported:
+            log.warning("%s", _needs_temperature(unsupported))
         return cls(
             sampling,
             int(number("max_new_tokens", 0, 0, 2**31)) or None,
@@ -96,18 +104,22 @@ class Defaults:
             int(number("min_new_tokens", 0, 0, 2**31)),
             tuple(filter(None, [stop] if isinstance(stop, str) else stop)),
             logit_bias,
+            Bans(phrases, ngram_size) if phrases or ngram_size else None,
+            unsupported,
         )
 
     def fill(self, options: Options) -> Options:
-        """The checkpoint's stop strings and least length, for a request that has none."""
-        if not (self.stop or self.min_tokens):
+        """Add the checkpoint's bans, and its stop strings and least length if there are none."""
+        if self.unsupported and options.temperature is None:
+            raise RequestError(_needs_temperature(self.unsupported), "temperature")
+        if not (self.stop or self.min_tokens or self.bans):
             return options
         min_tokens = options.min_tokens or self.min_tokens
         if not options.min_tokens and options.max_tokens is not None:
             min_tokens = min(min_tokens, options.max_tokens)
         # A stop string would cut a structured output short.
         stop = options.stop or (() if options.grammar else self.stop)
-        return replace(options, stop=stop, min_tokens=min_tokens)
+        return replace(options, stop=stop, min_tokens=min_tokens, bans=self.bans)
 
     def resolve(self, options: Options, vocab_size: int) -> Sampling:
         """The workers' settings for a request, all but the noise key."""
@@ -140,6 +152,14 @@ class Defaults:
         )
 
 
+def _needs_temperature(keys: tuple[str, ...]) -> str:
+    """Refusing to start would stop a model that serves well once a request says how to decode."""
+    return (
+        f"This model's generation_config.json asks for {', '.join(keys)}, which Tailrace lacks; "
+        "give each request a temperature (0 is greedy), or start with --generation-config vllm."
+    )
+
+
 def _choose(own: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
     """The checkpoint's generation_config.json, or what the flags put in its place."""
     source = settings.generation_config
@@ -166,26 +186,16 @@ def _typed(generation: dict[str, Any], key: str, kind: Any) -> Any:
         raise StartupError(f"generation_config.json has an invalid {key}: {error}.") from None
 
 
-def _token_biases(
-    generation: dict[str, Any], eos_ids: list[int | None]
-) -> tuple[dict[int, float], list[str]]:
-    """The biases for single tokens, and the keys that also name sequences of several."""
+def _biases(generation: dict[str, Any], eos_ids: list[int | None]) -> dict[tuple[int, ...], float]:
+    """Each applies to the last of its tokens, after the others."""
     token = Annotated[int, msgspec.Meta(ge=0)]
     bad_words = _typed(generation, "bad_words_ids", list[list[token]])
-    rules = {
-        "sequence_bias": _typed(generation, "sequence_bias", list[tuple[list[token], float]]),
-        "bad_words_ids": [(ids, _BAN) for ids in bad_words if ids not in ([e] for e in eos_ids)],
-        "suppress_tokens": [
-            ([i], _BAN) for i in _typed(generation, "suppress_tokens", list[token])
-        ],
-    }
-    biases = {
-        ids[0]: min(max(bias, _BAN), -_BAN)
-        for pairs in rules.values()
-        for ids, bias in pairs
-        if len(ids) == 1
-    }
-    return biases, [key for key, pairs in rules.items() if any(len(ids) > 1 for ids, _ in pairs)]
+    pairs = [
+        *_typed(generation, "sequence_bias", list[tuple[list[token], float]]),
+        *((ids, _BAN) for ids in bad_words if ids not in ([eos] for eos in eos_ids)),
+        *(([one], _BAN) for one in _typed(generation, "suppress_tokens", list[token])),
+    ]
+    return {tuple(ids): min(max(bias, _BAN), -_BAN) for ids, bias in pairs}
 
 
 def _ids(key: str, *files: dict[str, Any]) -> list[int | None]:

@@ -1,12 +1,16 @@
-"""Limits on tokens other than a grammar: allowed ids, bad words, and a budget for thinking."""
+"""Limits on tokens other than a grammar: allowed ids, bans, and a budget for thinking."""
 
 import copy
-from collections import defaultdict
+from array import array
 from collections.abc import Collection
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..errors import RequestError
 from ..text.tokenizer import Tokenizer
+from .bans import Phrases
 from .guide import Guide, bit_set
 from .options import Options
 from .thoughts import Thoughts
@@ -26,27 +30,22 @@ class Limits:
 
     def __init__(self, options: Options, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.tokenizer, self.thoughts = tokenizer, options.thoughts
+        self.bans = options.bans
         self.mask_bytes = max(vocab_size, tokenizer.size) // 8 + 8
         self._allowed = (1 << min(vocab_size, tokenizer.size)) - 1
         if options.allowed_token_ids is not None:
             self._allowed &= bit_set(options.allowed_token_ids)
-        # A word's last token is barred wherever its others have just been written.
-        self._barred = defaultdict[tuple[int, ...], list[int]](list)
-        for word in options.bad_words:
-            for form in (word.lstrip(), " " + word.lstrip()):
-                if ids := tokenizer.encode(form, add_special_tokens=False):
-                    self._barred[tuple(ids[:-1])].append(ids[-1])
-        self._allowed &= ~bit_set(self._barred.pop((), ()))
-        self._lengths = {len(start) for start in self._barred}
-        self.longest_start = max(self._lengths, default=0)
+        forms = (space + word.lstrip() for word in options.bad_words for space in ("", " "))
+        self.words = Phrases(filter(None, (tokenizer.encode(form, False) for form in forms)))
+        self._allowed &= ~bit_set(self.words.always_banned)
         self.thought_end = tokenizer.encode(self.thoughts.end, False) if self.thoughts else []
 
     def allows_any_but(self, tokens: Collection[int]) -> bool:
         return bool(self._allowed & ~bit_set(tokens))
 
     def allowed_after(self, tokens: list[int]) -> int:
-        barred = [t for n in self._lengths for t in self._barred.get(tuple(tokens[-n:]), ())]
-        return self._allowed & ~bit_set(barred) if barred else self._allowed
+        banned = self.words.banned_after(tokens)
+        return self._allowed & ~bit_set(banned) if banned else self._allowed
 
 
 class _Budget:
@@ -88,16 +87,19 @@ class _Budget:
 class LimitedMasks:
     """The limits, on top of a grammar if there is one."""
 
-    def __init__(self, limits: Limits, guide: Guide | None) -> None:
-        self._limits, self._guide = limits, guide
-        self._recent: list[int] = []
+    def __init__(
+        self, limits: Limits, guide: Guide | None, prompt: NDArray[np.int32] | None = None
+    ) -> None:
+        """`prompt` is needed only for the checkpoint's bans."""
+        self._limits, self._guide, self._prompt = limits, guide, prompt
+        self._output = array("i")
         self._budget = None
         if (thoughts := limits.thoughts) and thoughts.budget is not None:
             self._budget = _Budget(limits, thoughts, thoughts.budget)
 
     def mask(self, produced: int) -> bytes:
         grammar = _as_bits(self._guide.mask(produced)) if self._guide else -1
-        if not (allowed := self._allowed(self._recent, grammar, self._budget)):
+        if not (allowed := self._allowed([], grammar, self._budget)):
             raise RequestError(
                 "allowed_token_ids and bad_words leave no token that may come next.",
                 "allowed_token_ids",
@@ -113,13 +115,12 @@ class LimitedMasks:
         for count, grammar in enumerate(grammars, 1):
             if budget:
                 budget.add(drafts[count - 1])
-            allowed = self._allowed(self._recent + drafts[:count], grammar, budget)
+            allowed = self._allowed(drafts[:count], grammar, budget)
             masks.append(allowed.to_bytes(self._limits.mask_bytes, "little"))
         return masks
 
     def completes(self, token: int) -> bool:
-        if kept := self._limits.longest_start:
-            self._recent = [*self._recent, token][-kept:]
+        self._output.append(token)
         if self._budget:
             self._budget.add(token)
             self._budget = None if self._budget.is_over else self._budget
@@ -129,11 +130,17 @@ class LimitedMasks:
         if self._guide:
             self._guide.close()
 
-    def _allowed(self, recent: list[int], grammar: int, budget: _Budget | None) -> int:
+    def _allowed(self, drafts: list[int], grammar: int, budget: _Budget | None) -> int:
         # A grammar may need the rest of a character before the thought can end.
         if budget and (forced := budget.forced) is not None and grammar >> forced & 1:
             return 1 << forced
-        return self._limits.allowed_after(recent) & grammar
+        limits = self._limits
+        recent = self._output[max(len(self._output) - limits.words.longest_start, 0) :].tolist()
+        allowed = limits.allowed_after(recent + drafts) & grammar
+        if limits.bans and self._prompt is not None:  # they give way if they would leave no token
+            banned = limits.bans.banned_after(self._prompt, self._output + array("i", drafts))
+            return allowed & ~bit_set(banned) or allowed
+        return allowed
 
 
 def _as_bits(mask: bytes) -> int:

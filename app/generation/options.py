@@ -6,6 +6,7 @@ from hashlib import blake2b
 
 from ..text.stops import StopScanner
 from ..text.tokenizer import Tokenizer
+from .bans import Bans
 from .grammar import Grammar
 from .thoughts import AnswerStops, Thoughts
 
@@ -36,6 +37,7 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] = ()
+    bans: Bans | None = None  # the checkpoint's
 
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -59,7 +61,7 @@ class Options:
     def limits_tokens(self) -> bool:
         """In other ways than by a grammar."""
         has_budget = self.thoughts is not None and self.thoughts.budget is not None
-        return has_budget or self.allowed_token_ids is not None or bool(self.bad_words)
+        return has_budget or self.allowed_token_ids is not None or bool(self.bad_words or self.bans)
 
     def stop_scanner(self) -> StopScanner | None:
         """For one choice."""

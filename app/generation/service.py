@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from ..config import EngineSettings
 from ..engine.engine import Engine
@@ -109,6 +110,7 @@ class Service:
                 if grammar
                 else start is not None or self.tokenizer.special_ids.issuperset(tokens)
             )
+            as_array = np.array(tokens, np.int32) if options.bans else None
             for sample in range(options.candidates):
                 seq = Sequence(
                     tokens,
@@ -122,7 +124,7 @@ class Service:
                 detokenizer = Detokenizer(self.tokenizer, skipped, starts_text)
                 index = len(generation.choices)
                 guide = Guide(grammar, endings) if grammar and endings else None
-                masks = LimitedMasks(limits, guide) if limits else guide
+                masks = LimitedMasks(limits, guide, as_array) if limits else guide
                 choice = Choice(index, prompt, seq, options, detokenizer, generation.notify, masks)
                 generation.choices.append(choice)
         self.engine.submit([(choice.seq, choice) for choice in generation.choices])

@@ -121,6 +121,10 @@ class Tokenizer:
             reached = max(reached, end)
         return starts
 
+    def decode(self, ids: list[int]) -> str:
+        """With its special tokens. The batch call releases the GIL."""
+        return str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
+
     @cached_property
     def infill_markers(self) -> tuple[str, str, str] | None:
         added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
