@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import pydantic_core
 from fastapi import Request
@@ -15,56 +15,25 @@ from ..errors import RequestError
 from ..generation.generation import Generation
 from ..generation.options import Options
 from ..generation.service import Service
-from .http.body import Json, Schema
+from .http.body import Json
 from .http.lifetime import service_of, settings_of, start_generation
-from .openai.schemas import Count, Penalty, Salt, Seed, Share
+from .openai.conversation import ConversationFields
+from .openai.schemas import SamplingFields
 
 _SAMPLE_CHARACTERS = 2**17
 
 
-class SamplingFields(Schema):
-    """The APIs' own fields, and those that clients add for open models."""
-
-    model: str | None = None
-    stream: bool = False
-    seed: Seed | None = None
-    min_tokens: Count = 0
-    ignore_eos: bool = False
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    cache_salt: Salt = ""
+class AgentFields(SamplingFields):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     unsupported: ClassVar[tuple[str, ...]] = (
-        *("allowed_token_ids", "bad_words", "logit_bias", "max_completion_tokens"),
-        *("reasoning_effort", "response_format", "stop_token_ids", "structured_outputs"),
-        *("truncate_prompt_tokens", "typical_p"),
+        *SamplingFields.unsupported,
+        *ConversationFields.unsupported,
+        # Chat's fields that have another name on both of these APIs, or none.
+        *("add_generation_prompt", "add_special_tokens", "best_of", "continue_final_message"),
+        *("max_completion_tokens", "n", "prompt_logprobs", "reasoning_effort", "response_format"),
+        *("structured_outputs", "truncate_prompt_tokens"),
     )
-
-    def options(
-        self, max_tokens: int | None, stop: Sequence[str], logprobs: int | None = None
-    ) -> Options:
-        return Options(
-            max_tokens=max_tokens,
-            min_tokens=self.min_tokens,
-            seed=self.seed,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            stop=stop,
-            ignore_eos=self.ignore_eos,
-            logprobs=logprobs,
-            cache_salt=self.cache_salt,
-        )
 
 
 def by_type(tag_of: Callable[[str, Json], str | None], expected: str) -> Discriminator:

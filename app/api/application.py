@@ -109,7 +109,7 @@ def allow_origins(app: ASGIApp, origins: list[str]) -> ASGIApp:
     return CORSMiddleware(
         app,
         allow_origins=origins,
-        allow_methods=("GET", "POST"),
+        allow_methods=("DELETE", "GET", "POST"),
         allow_headers=("*",),
         expose_headers=("Retry-After", "X-Request-Id"),
     )

@@ -1,6 +1,5 @@
-"""Anthropic's errors, and its header for the key."""
+"""Anthropic's errors."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ...errors import TailraceError
@@ -23,9 +22,6 @@ _ERROR_TYPES = {
 
 class AnthropicDialect(Dialect):
     key_header = "x-api-key: KEY"
-
-    def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
-        return headers.get(b"x-api-key", b"").strip() or super().api_key(headers)
 
     def error_body(self, error: TailraceError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")

@@ -9,7 +9,7 @@ from pydantic import Field
 from ...chat import conversation as chat
 from ...chat.conversation import MAX_MESSAGES, MAX_TOOLS, Effort
 from ...errors import RequestError
-from ..agents import SamplingFields, keep_thoughts
+from ..agents import AgentFields, keep_thoughts
 from ..http.body import Json, Schema
 from ..openai.formats import json_constraint
 from ..openai.schemas import Count, StopStrings
@@ -51,6 +51,8 @@ class Message(Schema):
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: OutputConfig | None = None
 
+    unsupported = ("tool_calls",)  # chat's
+
 
 class ThinkingConfig(Schema):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "adaptive"
@@ -72,7 +74,7 @@ class ContextManagement(Schema):
     edits: list[ContextEdit] = Field(default_factory=list, max_length=1, fail_fast=True)
 
 
-class CountRequest(SamplingFields):
+class CountRequest(AgentFields):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     system: Texts = Field(default_factory=list)
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
@@ -83,9 +85,9 @@ class CountRequest(SamplingFields):
     context_management: ContextManagement = Field(default_factory=ContextManagement)
 
     unsupported = (
-        *SamplingFields.unsupported,
+        *AgentFields.unsupported,
         *("compaction", "container", "mcp_servers", "resumption", "stop", "thread"),
-        "thinking_token_budget",
+        *("instructions", "max_output_tokens", "parallel_tool_calls", "thinking_token_budget"),
     )
 
     def conversation(self) -> chat.Conversation:

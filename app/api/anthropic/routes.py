@@ -23,7 +23,7 @@ router = APIRouter()
 async def create_message(request: Request) -> Response:
     """Write the assistant's next message."""
     body, conversation = await _read(request, MessagesRequest)
-    options = body.options(body.max_tokens, body.stop_sequences)
+    options = body.sampling(body.max_tokens, body.stop_sequences)
     try:
         chat, generation = await start_reply(request, conversation, options)
     except RequestError as error:

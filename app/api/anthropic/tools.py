@@ -20,6 +20,8 @@ class Tool(Schema):
     strict: bool = False
     defer_loading: bool = False
 
+    unsupported = ("parameters",)  # OpenAI's
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.type == "function" or (self.type == "custom" and not self.name):

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -51,13 +51,13 @@ class Access:
             )
         if not self._keys:
             return None
-        dialect = dialect_of(scope)
-        if (index := self._keys.get(_digest(dialect.api_key(headers)))) is None:
-            raise AuthenticationError(
-                f"The API key is missing or wrong; send it as {dialect.key_header}.",
-                code="invalid_api_key",
-            )
-        return index
+        for key in _keys_in(headers):
+            if (index := self._keys.get(_digest(key))) is not None:
+                return index
+        raise AuthenticationError(
+            f"The API key is missing or wrong; send it as {dialect_of(scope).key_header}.",
+            code="invalid_api_key",
+        )
 
     def _takes_origin(self, origin: bytes, headers: Mapping[bytes, bytes]) -> bool:
         if "*" in self._origins or origin.decode("latin-1").lower() in self._origins:
@@ -108,6 +108,14 @@ def _split(host: bytes) -> tuple[str, str]:
     text = host.decode("latin-1").lower()
     name, colon, port = text.rpartition(":")
     return (name, port) if colon and port.isdigit() else (text, "")
+
+
+def _keys_in(headers: Mapping[bytes, bytes]) -> Iterator[bytes]:
+    """On any route: Anthropic's clients also ask for /v1/models, and may send both headers."""
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield key.strip()
+    yield headers.get(b"x-api-key", b"").strip()
 
 
 def _digest(key: bytes) -> bytes:

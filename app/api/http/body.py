@@ -24,8 +24,13 @@ Json = dict[str, Any]
 
 # What an unsupported field may hold, since it asks for what happens anyway: this, or else false.
 _HARMLESS = {
+    **dict.fromkeys(("best_of", "n", "num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("min_new_tokens", "min_p", "min_tokens", "no_repeat_ngram_size"), 0),
+    "add_generation_prompt": True,
     "function_call": "none",
     "include_reasoning": True,
+    "parallel_tool_calls": True,
+    "presence_penalty": 0,
     "tool_choice": "none",
     "verbosity": "medium",
 }
@@ -52,7 +57,8 @@ class Schema(BaseModel):
 
 def _is_harmless(name: str, value: object) -> bool:
     usual = _HARMLESS.get(name, False)
-    return value in (None, [], {}) or (type(value) is type(usual) and value == usual)  # 0 == False
+    same_kind = isinstance(value, bool) == isinstance(usual, bool)  # since 0 == False
+    return value in (None, [], {}) or (same_kind and value == usual)
 
 
 S = TypeVar("S", bound=Schema)

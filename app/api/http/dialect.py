@@ -1,7 +1,6 @@
 """What differs between the APIs outside their routes. `application.APIS` pairs the two."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any
 
 from starlette.types import Scope
@@ -16,11 +15,6 @@ ROUTING_KEY = "tailrace.routing_key"  # in the scope, if Ray's gateway has made 
 class Dialect(ABC):
     key_header = "Authorization: Bearer KEY"  # as a refusal names it
     stream_end = b""  # follows a stream's last event, even if that is an error
-
-    def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
-        """The key that a request brings. Header names are in lower case."""
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        return key.strip() if scheme.lower() == b"bearer" else b""
 
     def status(self, error: TailraceError) -> int:
         return error.status

@@ -25,7 +25,7 @@ class ChatRequest(GenerationRequest, ConversationFields):
         *GenerationRequest.unsupported,
         *ConversationFields.unsupported,
         *("audio", "echo", "include_reasoning", "suffix"),
-        *("tool_prompt", "verbosity", "web_search_options"),
+        *("instructions", "system", "tool_prompt", "verbosity", "web_search_options"),
     )
 
     _chat: Chat  # from `prepare` on

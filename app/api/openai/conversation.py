@@ -72,14 +72,18 @@ class Function(Schema):
     parameters: Json | None = None
     strict: bool = False
 
+    unsupported = ("input_schema",)  # Anthropic's
+
 
 class Tool(Schema):
     type: Literal["function"] = "function"
     function: Function
+    strict: bool = False  # where the Responses API has it
 
     def translated(self) -> chat.Tool:
         function = self.function
-        return chat.Tool(function.name, function.description, function.parameters, function.strict)
+        strict = function.strict or self.strict
+        return chat.Tool(function.name, function.description, function.parameters, strict)
 
 
 class FunctionName(Schema):

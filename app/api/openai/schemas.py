@@ -1,6 +1,7 @@
 """The fields that OpenAI-style generation requests have in common."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
@@ -44,16 +45,12 @@ def _check_length(given: object) -> object:
     return given
 
 
-class GenerationRequest(Schema):
+class SamplingFields(Schema):
+    """What chat, completions, Responses and Messages all take, under the same names."""
+
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)
-
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
     min_tokens: Count = 0
-    n: Choices = 1
-    best_of: Choices | None = None
     seed: Seed | None = None
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -72,21 +69,11 @@ class GenerationRequest(Schema):
         default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True
     )
 
-    stop: StopStrings = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
-    truncation_side: Side = "left"
     cache_salt: Salt = ""
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
-
-    response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
-    structured_outputs: StructuredOutputs | None = None
 
     unsupported: ClassVar[tuple[str, ...]] = (
         "grammar",
@@ -98,10 +85,74 @@ class GenerationRequest(Schema):
         "json_schema",
         "logits_processors",
         "logprob_token_ids",
+        "max_new_tokens",
         "prompt_embeds",
         "repetition_detection",
         "structural_tag",
         "use_beam_search",
+    )
+
+    def sampling(
+        self,
+        max_tokens: int | None,
+        stop: Sequence[str],
+        logprobs: int | None = None,
+        *,
+        n: int = 1,
+        best_of: int | None = None,
+        prompt_logprobs: bool = False,
+        fallback_max_tokens: int | None = None,
+    ) -> Options:
+        """The arguments are what differs from route to route."""
+        return Options(
+            max_tokens=max_tokens,
+            fallback_max_tokens=fallback_max_tokens,
+            min_tokens=self.min_tokens,
+            n=n,
+            best_of=best_of,
+            seed=self.seed,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            typical_p=self.typical_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words,
+            stop=stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            cache_salt=self.cache_salt,
+        )
+
+
+class GenerationRequest(SamplingFields):
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    n: Choices = 1
+    best_of: Choices | None = None
+    stop: StopStrings = Field(default_factory=list)
+
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncation_side: Side = "left"
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    response_format: ResponseFormat = Field(default_factory=lambda: _PLAIN_TEXT)
+    structured_outputs: StructuredOutputs | None = None
+
+    unsupported: ClassVar[tuple[str, ...]] = (
+        *SamplingFields.unsupported,
+        *("max_output_tokens", "output_config", "previous_response_id", "stop_sequences"),
     )
 
     @abstractmethod
@@ -126,7 +177,6 @@ class GenerationRequest(Schema):
         prompt_logprobs: bool = False,
         fallback_max_tokens: int | None = None,
     ) -> Options:
-        """The arguments are what differs from route to route."""
         if self.stream and (self.best_of or self.n) > self.n:
             raise RequestError("best_of cannot be streamed: the best is known last.", "best_of")
         if self.prompt_logprobs is not None:
@@ -135,32 +185,14 @@ class GenerationRequest(Schema):
             # One count serves both, and each list is cut to its own length for the reply.
             logprobs, prompt_logprobs = max(logprobs or 0, self.prompt_logprobs), True
         newer = self.max_completion_tokens
-        return Options(
-            max_tokens=self.max_tokens if newer is None else newer,
-            fallback_max_tokens=fallback_max_tokens,
-            min_tokens=self.min_tokens,
+        return self.sampling(
+            self.max_tokens if newer is None else newer,
+            self.stop,
+            logprobs,
             n=self.n,
             best_of=self.best_of,
-            seed=self.seed,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            typical_p=self.typical_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
-            allowed_token_ids=self.allowed_token_ids,
-            bad_words=self.bad_words,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            include_stop_str_in_output=self.include_stop_str_in_output,
-            skip_special_tokens=self.skip_special_tokens,
-            logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
-            cache_salt=self.cache_salt,
+            fallback_max_tokens=fallback_max_tokens,
         )
 
     def truncation(self, service: Service, options: Options) -> Truncation | None:

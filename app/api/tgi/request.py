@@ -59,7 +59,14 @@ class Parameters(Schema):
     decoder_input_details: bool = False
     top_n_tokens: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
-    unsupported = ("adapter_id", "stop_sequences", "watermark")
+    unsupported = (
+        *("adapter_id", "stop_sequences", "watermark"),
+        # The names that transformers and OpenAI's routes have, and TGI has not.
+        *("allowed_token_ids", "bad_words", "ignore_eos", "logit_bias", "max_tokens", "min_p"),
+        *("min_new_tokens", "min_tokens", "n", "no_repeat_ngram_size", "num_beams"),
+        *("num_return_sequences", "presence_penalty", "response_format", "stop_token_ids"),
+        "structured_outputs",
+    )
 
     @property
     def samples(self) -> bool:
@@ -72,6 +79,9 @@ class TgiRequest(Schema):
     parameters: Parameters = Field(default_factory=Parameters)
     stream: bool = False
     cache_salt: Salt = ""  # here or among the parameters
+
+    # These belong among the parameters.
+    unsupported = ("grammar", "max_new_tokens", "seed", "stop", "temperature")
 
     async def prepare(self, service: Service, stream: bool) -> tuple[list[Prompt], Options]:
         given = self.parameters

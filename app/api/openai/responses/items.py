@@ -55,6 +55,8 @@ class Message(Schema):
     role: Literal["system", "developer", "user", "assistant"]
     content: Parts = Field(default_factory=list)
 
+    unsupported = ("tool_calls",)  # chat's
+
 
 class Reasoning(Schema):
     content: Parts = Field(default_factory=list)

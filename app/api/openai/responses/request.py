@@ -13,7 +13,7 @@ from ....chat.conversation import Effort
 from ....errors import RequestError
 from ....protocol import MAX_TOP_LOGPROBS
 from ....text.constraints import Constraint
-from ...agents import SamplingFields, keep_thoughts, or_text
+from ...agents import AgentFields, keep_thoughts, or_text
 from ...http.body import Json, Schema, expecting, validate
 from ..formats import json_constraint
 from ..schemas import Count, StopStrings
@@ -51,6 +51,8 @@ class TextFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Json | None = Field(default=None, alias="schema")
 
+    unsupported = ("json_schema",)  # chat's wrapper
+
     def constraint(self) -> Constraint | None:
         schema = self.json_schema
         if self.type == "json_object":
@@ -68,7 +70,7 @@ def _from_user(text: str) -> Json:
     return {"role": "user", "content": text}
 
 
-class ResponseRequest(SamplingFields):
+class ResponseRequest(AgentFields):
     input: Annotated[Items, or_text(Items, _from_user)] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -88,9 +90,9 @@ class ResponseRequest(SamplingFields):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
     unsupported = (
-        *SamplingFields.unsupported,
+        *AgentFields.unsupported,
         *("background", "context_management", "conversation", "max_tokens", "messages"),
-        *("moderation", "prompt"),
+        *("moderation", "output_config", "prompt", "stop_sequences", "system"),
     )
 
     # As the client wrote them, and encoded while the body is off the event loop.

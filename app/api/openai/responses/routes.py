@@ -26,7 +26,7 @@ async def create_response(request: Request) -> Response:
     """Write the assistant's next items: its reasoning, a message, and calls of tools."""
     service, body = service_of(request), await read_with(request, ResponseRequest.read)
     response_id = new_response_id(request.scope.get(ROUTING_KEY, ""))
-    options = body.options(body.max_output_tokens, body.stop, body.logprobs)
+    options = body.sampling(body.max_output_tokens, body.stop, body.logprobs)
     try:
         conversation, offered, written = await _translate(request, body)
         chat, generation = await start_reply(request, conversation, options)

@@ -22,6 +22,8 @@ class Function(Schema):
     parameters: Json | None = None
     strict: bool = False
 
+    unsupported = ("input_schema",)  # Anthropic's
+
     def translated(self) -> chat.Tool:
         return chat.Tool(self.name, self.description, self.parameters, self.strict)
 
