@@ -152,7 +152,7 @@ class GenerationRequest(SamplingFields):
 
     unsupported: ClassVar[tuple[str, ...]] = (
         *SamplingFields.unsupported,
-        *("max_output_tokens", "output_config", "previous_response_id", "stop_sequences"),
+        *("max_output_tokens", "previous_response_id", "stop_sequences"),
     )
 
     @abstractmethod

@@ -92,7 +92,7 @@ class ResponseRequest(AgentFields):
     unsupported = (
         *AgentFields.unsupported,
         *("background", "context_management", "conversation", "max_tokens", "messages"),
-        *("moderation", "output_config", "prompt", "stop_sequences", "system"),
+        *("moderation", "prompt", "stop_sequences", "system"),
     )
 
     # As the client wrote them, and encoded while the body is off the event loop.
