@@ -36,8 +36,13 @@ def messages_for(
         messages = list(_with_ids(messages, named=form.ids == "named"))
     if form and not traits.takes_parallel_calls:
         messages = list(_one_call_a_turn(messages))
+    if form and form.content_as_none:
+        messages = list(_text_before_calls(messages))
     if alternate:
         messages = _alternating(messages)
+    joined_to_result = messages[-1].role == "tool" != conversation.messages[-1].role
+    if joined_to_result and not traits.keeps_system_after_result:
+        messages = _with_known_roles(messages, replace(traits, takes_system=False))
     return [_as_json(message, traits, form or CallForm(), shield) for message in messages]
 
 
@@ -161,6 +166,14 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield replace(Message("assistant") if index else message, calls=[call])
             yield from results[index : index + 1]
         yield from results[len(message.calls) :]
+
+
+def _text_before_calls(messages: list[Message]) -> Iterator[Message]:
+    """For a template that writes a message's calls only if it has no text."""
+    for message in messages:
+        if message.calls and message.content:
+            yield Message("assistant", message.content)
+        yield message
 
 
 def _as_json(message: Message, traits: Traits, form: CallForm, shield: Shield) -> Json:

@@ -50,6 +50,7 @@ class Traits:
     has_developer_role: bool
     takes_system: bool
     takes_later_system: bool
+    keeps_system_after_result: bool  # Mistral Nemo's shows it only if a user spoke last
     call_form: CallForm | None  # None if it leaves calls out
     takes_parallel_calls: bool
     takes_thought_blocks: bool  # a thought is a part of the content
@@ -86,6 +87,8 @@ def probe(source: str, trial: Trial) -> Traits:
         takes_system=shows(system, _QUESTION) or not trial([_QUESTION], {}).count(_USER),
         # One that moves it to the top would change the prompt's start with every turn.
         takes_later_system=twice.count(_MARK) > 1 and _MARK in twice.partition(_USER)[2],
+        keeps_system_after_result=_MARK
+        in trial([system, *_round_trip(usual, (_VALUE,), {})], _WITH_TOOLS),
         call_form=form,
         takes_parallel_calls=_MARK in turn(usual, (_VALUE, _MARK)),
         takes_thought_blocks=_MARK in blocks and not _quotes(blocks, "thinking"),

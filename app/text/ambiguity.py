@@ -15,7 +15,7 @@ ADVICE = "can match one text in too many ways; lower its counts, or separate its
 
 _COUNT = re.compile(r"\{\s*,?\d")
 # A real vocabulary needs several times the fuel that single bytes do.
-_LIMITS = LLParserLimits(step_lexer_fuel=300_000, max_lexer_states=2**31)
+_LIMITS = LLParserLimits(step_lexer_fuel=400_000, max_lexer_states=2**31)
 _TRIALS, _RUNS, _RUN_BYTES = 4, 128, 32
 
 
@@ -26,7 +26,8 @@ def has_counts(pattern: str) -> bool:
 
 def is_too_ambiguous(expression: str) -> bool:
     """For the sandbox. An expression that does not compile is left for the compiler to report."""
-    start = LLMatcher(byte_vocabulary(), f"{NO_FORCING}start: {expression}", 0, _LIMITS)
+    source = f"{NO_FORCING}start: {expression}"
+    start = LLMatcher(byte_vocabulary(), source, log_level=0, limits=_LIMITS)
     start.compute_bitmask()
     return not start.is_error() and any(
         _overtaxes(start.deep_copy(), random.Random(seed)) for seed in range(_TRIALS)
@@ -42,4 +43,4 @@ def _overtaxes(matcher: LLMatcher, choices: random.Random) -> bool:
             break
         inside_string = [byte for byte in allowed if byte != ord('"')]
         matcher.try_consume_tokens([choices.choice(inside_string or allowed)] * _RUN_BYTES)
-    return matcher.get_error().startswith("lexer error")
+    return matcher.is_error() and matcher.get_error().startswith("lexer error")

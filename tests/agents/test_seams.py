@@ -14,7 +14,7 @@ CHAT, RESPONSES, MESSAGES, TGI = (
 CALLS = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}]
 
 
-def body(path, text="Hi", **fields):
+def body(path, text="Hi", /, **fields):
     messages = [{"role": "user", "content": text}]
     own = {RESPONSES: {"input": text}, TGI: {"inputs": text}}
     return own.get(path, {"messages": messages, "max_tokens": 8}) | fields

@@ -33,7 +33,7 @@ def test_the_rest_of_a_faulty_schema_holds(mistake):
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"(\w+\s?){1,1000}", r"A: ([a-z]+ ?){1,5000}", r"=\d+|-((\w{1,30}\s?){1,30}){1,30}"]
+    "pattern", [r"(\w+\s?){1,5000}", r"A: ([a-z]+ ?){1,5000}", r"=\d+|-((\w{1,30}\s?){1,30}){1,30}"]
 )
 def test_an_ambiguous_pattern_is_refused_first(pattern):
     with pytest.raises(ValueError, match="too many ways"):
