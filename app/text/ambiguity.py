@@ -14,9 +14,9 @@ from .matchers import NO_FORCING, byte_vocabulary
 ADVICE = "can match one text in too many ways; lower its counts, or separate its repeats"
 
 _COUNT = re.compile(r"\{\s*,?\d")
-# A real vocabulary needs several times the fuel that single bytes do.
-_LIMITS = LLParserLimits(step_lexer_fuel=400_000, max_lexer_states=2**31)
-_TRIALS, _RUNS, _RUN_BYTES = 4, 128, 32
+# Less fuel than a real matcher has, since a mask over single bytes visits far fewer states.
+_LIMITS = LLParserLimits(step_lexer_fuel=350_000, max_lexer_states=2**31)
+_TRIALS, _RUNS, _RUN_BYTES = 4, 170, 24
 
 
 def has_counts(pattern: str) -> bool:
