@@ -80,8 +80,8 @@ class LLM:
         self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], **options: Any
     ) -> list[Result]:
         """Continue a prompt, or each of a list. Results are numbered `prompt * n + sample`."""
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        batch = [listed] if listed and isinstance(listed[0], int) else listed
+        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        batch = [given] if given and isinstance(given[0], int) else given
         bodies = [_request(CompletionRequest, options, prompt=one) for one in batch]
         return self._answer(bodies, _complete)
 
@@ -99,16 +99,16 @@ class LLM:
 
     def stream(self, prompt: str | Sequence[int] | Messages, **options: Any) -> Iterator[str]:
         """Yield text as it is written, after a prompt or a conversation. Leaving early stops it."""
-        body: GenerationRequest
+        service, call, chat = self._background.service, self._background.call, None
         if prompt and isinstance(prompt[0], Mapping):
-            body = _request(ChatRequest, options, messages=prompt)
+            chat = call(_request(ChatRequest, options, messages=prompt).chat(service))
+            prompts, prepared = [chat.prompt], chat.options
         else:
             body = _request(CompletionRequest, options, prompt=prompt)
-        service = self._background.service
-        prompts, prepared = self._background.call(body.prepare(service))
+            prompts, prepared = call(body.prepare(service))
         if len(prompts) * prepared.candidates > 1:
             raise RequestError("stream gives one text: use generate for several.", "n")
-        return self._background.iterate(offline.stream_text(service, prompts, prepared))
+        return self._background.iterate(offline.stream_text(service, prompts, prepared, chat))
 
     def _answer(self, bodies: Sequence[R], answer: Answer[R]) -> list[Result]:
         return self._background.call(_answer_all(self._background.service, bodies, answer))
@@ -135,7 +135,7 @@ async def _answer_all(service: Service, bodies: Sequence[R], answer: Answer[R]) 
 
 
 def _request(schema: type[R], options: Json, **content: Any) -> R:
-    """In Python, unlike over HTTP, an unknown name is a slip of the pen."""
+    """In Python, unlike over HTTP, an unknown name is most likely a typo, so it is an error."""
     if unknown := options.keys() - (schema.model_fields.keys() - _SET_HERE):
         name = min(unknown)
         raise RequestError(f"There is no option {excerpt(name)}.", name)

@@ -37,18 +37,15 @@ class Chat:
     """A checked request. Start a generation of `[prompt]` with `options`, and read it here."""
 
     def __init__(
-        self,
-        prompt: Prompt,
-        options: Options,
-        format: ReplyFormat,
-        expected: Expected,
-        forced: bool,
+        self, prompt: Prompt, options: Options, format: ReplyFormat, expected: Expected
     ) -> None:
         self.prompt, self.options = prompt, options
         self._format, self._expected = format, expected
         self._parsers: dict[Choice, ReplyParser] = {}
         # The tools whose calls claim to fit their schema.
-        self.checked = {n: tool for n, tool in expected.tools.items() if forced or tool.strict}
+        self.checked = {
+            name: tool for name, tool in expected.tools.items() if expected.forced or tool.strict
+        }
         self._unchecked: list[Call] = []
 
     def read(self, choice: Choice) -> ReplyDelta:
@@ -130,6 +127,7 @@ async def prepare_chat(
         thoughts=[thought, THINK],
         syntaxes=[syntax for syntax in dict.fromkeys(syntaxes) if syntax],
         tools=tools,
+        forced=forced,
         in_thought=in_thought,
         parallel=choice.parallel,
         used_ids={call.id for message in conversation.messages for call in message.calls},
@@ -141,7 +139,7 @@ async def prepare_chat(
         budget = None
     thoughts = Thoughts(lambda: format.parser(replace(expected, tools={})), thought.end, budget)
     options = replace(options, markers=format.markers(expected), thoughts=thoughts)
-    return Chat(prompt, await service.constrain(options, constraint), format, expected, forced)
+    return Chat(prompt, await service.constrain(options, constraint), format, expected)
 
 
 async def render_chat(service: Service, conversation: Conversation) -> MarkedText:

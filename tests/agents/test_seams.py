@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.agents.support import KEY, MODEL, OTHER_KEY, SCHEMA
+from tests.agents.support import KEY, MODEL, OTHER_KEY, SCHEMA, call
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, RESPONSES, MESSAGES, TGI = (
@@ -85,3 +85,18 @@ def test_either_header_carries_the_key(server):
     assert server.http.post(MESSAGES, json=body(MESSAGES), headers=stale).status_code == 200
     neither = stale | {"Authorization": "Bearer stale"}
     assert server.http.post(MESSAGES, json=body(MESSAGES), headers=neither).status_code == 401
+
+
+@pytest.mark.parametrize("names", [["tide"], ["tide", "wind"]])
+@pytest.mark.parametrize("max_tokens", [1, 3, 30])
+def test_a_forced_call_that_is_cut_off_early_is_not_text(server, names, max_tokens):
+    server.says(call("tide", port="Oslo"))
+    tools = [{"function": {"name": name, "parameters": SCHEMA}} for name in names]
+    asked = body(CHAT, tools=tools, tool_choice="required", max_tokens=max_tokens)
+    [choice] = server.http.post(CHAT, json=asked).json()["choices"]
+    message = choice["message"]
+    assert (choice["finish_reason"], message["content"] or None) == ("length", None)
+    if len(names) == 1:
+        assert message["tool_calls"][0]["function"] == {"name": "tide", "arguments": ""}
+    again = asked | {"messages": [*HI, message, *HI]}
+    assert server.http.post(CHAT, json=again).status_code == 200

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from ...chat.request import Chat
 from ...errors import OverloadedError
 from ...generation.choice import Choice
 from ...generation.generation import Generation
@@ -35,14 +36,17 @@ async def finished(service: Service, prompts: list[Prompt], options: Options) ->
 
 
 async def stream_text(
-    service: Service, prompts: list[Prompt], options: Options
+    service: Service, prompts: list[Prompt], options: Options, chat: Chat | None = None
 ) -> AsyncGenerator[str]:
-    """The pieces of a request's one choice."""
+    """The pieces of a request's one choice, as written. `chat` checks its forced calls."""
     generation = await _start(service, prompts, options)
     try:
         async for (choice,) in generation.updates():
-            if text := choice.take().text:
-                yield text
+            delta = chat.read(choice).tokens if chat else choice.take()
+            if chat:
+                await chat.check_calls()
+            if delta.text:
+                yield delta.text
     finally:
         generation.cancel()
 

@@ -36,6 +36,7 @@ class Expected:
     thoughts: Sequence[ThoughtSyntax]  # the model's own comes first
     syntaxes: Sequence[CallSyntax]
     tools: Mapping[str, Tool]
+    forced: bool = False  # a grammar allows only calls
     in_thought: bool = False  # the prompt has opened one
     parallel: bool = True  # if not, calls after the first are dropped
     used_ids: Collection[str] = ()
@@ -64,8 +65,19 @@ class ReplyParser:
         """`cut` says that the model did not choose to end here."""
         self._scanner.add(text, last, cut)
         next(self._reading, None)
+        if cut and self._expected.forced:
+            self._drop_cut_head()
         events, self._events = self._events, []
         return events if len(events) < 2 else _joined(events)
+
+    def _drop_cut_head(self) -> None:
+        """In a forced reply, text can only be the start of a call that was cut off."""
+        if not any(isinstance(event, Text) for event in self._events):
+            return
+        self._events = [event for event in self._events if not isinstance(event, Text)]
+        if not self.calls and len(self._expected.tools) == 1:
+            [name] = self._expected.tools
+            self._end_call(Call(self._start_call(name, ""), name, "", complete=False))
 
     def _read(self) -> Reading[None]:
         yield from self._thought()
