@@ -49,7 +49,7 @@ class Chat:
         self._unchecked: list[Call] = []
 
     def read(self, choice: Choice) -> ReplyDelta:
-        """Take the choice's news. Await `check_calls` before passing them on."""
+        """Parse the choice's new output. Await `check_calls` before passing it on."""
         if not (parser := self._parsers.get(choice)):
             parser = self._parsers[choice] = self._format.parser(self._expected)
         delta = choice.take()

@@ -209,7 +209,8 @@ _TABLE: dict[str, Rule] = {
     --master-addr= --master-port= --disable-custom-kernels --enable-prefill-logprobs
     --usage-stats= --env
     """: _no_effect,
-    # Missing, but for some values. These two are what is so on one rank, or else on several.
+    # Missing, except for the values listed. LaunchLine accepts the first on one rank, and the
+    # second on several.
     "--enable-expert-parallel": _needs("expert parallelism"),
     "--sharded=": _needs("a split over all GPUs; give --num-shard", "false"),
     "--pipeline-parallel-size=": _needs("pipeline parallelism", "1"),

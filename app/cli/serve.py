@@ -78,5 +78,5 @@ def _bind(settings: ServerSettings) -> socket.socket:
 
 
 def _share_port(listener: socket.socket, shared: bool) -> None:
-    """With a past server's last connections. Before `listen`, it would admit a rival too."""
+    """SO_REUSEADDR lets us bind past old connections. During the load it would admit a rival."""
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, shared)

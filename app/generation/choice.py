@@ -13,7 +13,7 @@ from .masks import Masks
 from .options import Options
 from .prompts import Prompt
 
-_REMINDER = 64  # unread tokens between reports, which let the request bound its backlog
+_QUIET_TOKENS = 64  # at most this many arrive unreported, so the request can bound its backlog
 
 
 @dataclass(slots=True)
@@ -67,12 +67,12 @@ class Choice(Listener):
         return delta
 
     def set_aside(self) -> None:
-        """Fix what the next `take` returns, so that a thread may call it while tokens arrive."""
+        """Freeze what the next `take` returns, so a thread may call it while tokens arrive."""
         self._aside = self.take()
 
     @property
     def unread_logprobs(self) -> int:
-        """Of tokens and their alternatives."""
+        """How many logprobs wait for `take`, counting each token's alternatives."""
         of_prompt = self.seq.prompt_logprobs if self._unsent.first else None
         count = len(self._unsent.logprobs) + len(of_prompt or ())
         return count * (1 + (self._options.logprobs or 0))
@@ -96,8 +96,9 @@ class Choice(Listener):
             self._guide.close()
         self._notify(self)
         if self._is_plain and not finish:
-            # The reader knows that there is news, and will have all of it decoded at once.
-            self.quiet_until = min(len(seq.tokens) + _REMINDER, seq.final_len) - 1
+            # The reader has been woken. Until it reads, skip the per-token calls: `take`
+            # decodes those tokens in one go.
+            self.quiet_until = min(len(seq.tokens) + _QUIET_TOKENS, seq.final_len) - 1
         return self.finish_reason == "stop"
 
     def on_error(self, error: TailraceError) -> None:
@@ -105,13 +106,13 @@ class Choice(Listener):
         self._notify(self)
 
     def detach(self) -> None:
-        """Once the engine has let go: end the cycle with the request, to spare the collector."""
+        """Break the reference cycle with the request, so that its memory is freed at once."""
         self._notify = _ignore
         if self._guide:
             self._guide.close()
 
     def release_tokens(self) -> None:
-        """Once it has finished: its own copy of the prompt need not wait for the other choices."""
+        """Free a finished choice's copy of the prompt while the other choices still run."""
         self.seq.tokens = self.prompt.token_ids
 
     def allowed_tokens(self) -> bytes:
@@ -123,7 +124,7 @@ class Choice(Listener):
         return self._guide.masks_after(drafts, self.produced)
 
     def _catch_up(self, end: int) -> None:
-        """Decode the tokens that came quietly, and ask to be told of the next."""
+        """Decode the tokens that arrived without `on_token`, and turn its calls back on."""
         seq = self.seq
         if self.quiet_until:
             self.quiet_until = 0

@@ -28,7 +28,7 @@ class Usage:
 
 
 class Generation:
-    """Whoever starts one must call `cancel` when it loses interest; after the end that is free."""
+    """Its owner must always call `cancel` when done with it, even if it has finished."""
 
     def __init__(
         self, engine: Engine, wakeups: Wakeups, options: Options, prompts: list[Prompt]
@@ -78,7 +78,7 @@ class Generation:
             choice.detach()
 
     async def updates(self, singly: bool = False) -> AsyncIterator[list[Choice]]:
-        """Yield the choices that have news; `take` it from each before the next await.
+        """Yield the choices that have new output; `take` it from each before the next await.
 
         A reader that lags gets several tokens at once, and never holds up the engine.
         """

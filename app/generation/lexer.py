@@ -31,7 +31,7 @@ class SharedLexer:
         self._build, self._threads = build, threads
         self._build_seconds = time.thread_time() - began
         self._growth_seconds = 0.0
-        self._worn = False
+        self._worn = False  # it has failed or grown too large, and is to be replaced
         self._matchers: WeakKeyDictionary[object, LLMatcher] = WeakKeyDictionary()
         self._spare = self._order_spare()
 

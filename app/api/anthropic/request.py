@@ -47,7 +47,7 @@ class OutputConfig(Schema):
 class Message(Schema):
     role: Role
     content: Blocks = Field(default_factory=list)
-    # A system message's own.
+    # Only system messages have these two.
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: OutputConfig | None = None
 
@@ -161,7 +161,7 @@ class MessagesRequest(CountRequest):
 
 
 def _turn(role: Role, blocks: list[Block], fresh: bool) -> Iterator[chat.Message]:
-    """`fresh` says that it is the user's last. Results come first, to follow their calls."""
+    """`fresh` marks the user's newest turn. Results come first, right after their calls."""
     for block in blocks:
         if (owner := _ONLY_FROM.get(block.type, role)) != role:
             raise RequestError(f"A {block.type} block belongs in a message of the {owner}.")

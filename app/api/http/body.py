@@ -22,7 +22,7 @@ from .upload import receive_body
 
 Json = dict[str, Any]
 
-# What an unsupported field may hold, since it asks for what happens anyway: this, or else false.
+# An unsupported field is accepted with the value that changes nothing: this one, or else false.
 _HARMLESS = {
     **dict.fromkeys(("best_of", "n", "num_beams", "num_return_sequences"), 1),
     **dict.fromkeys(("min_new_tokens", "min_p", "min_tokens", "no_repeat_ngram_size"), 0),

@@ -20,7 +20,7 @@ _TOO_LARGE = (
 
 
 class Connection(HttpToolsProtocol):
-    _room = MAX_HEADER_BYTES  # for more headers, or trailers; 0 once they have been refused
+    _room = MAX_HEADER_BYTES  # bytes left for headers or trailers; 0 once they have been refused
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

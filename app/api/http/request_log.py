@@ -35,7 +35,7 @@ class Record:
 
 
 def new_id(size: int) -> str:
-    """So many bytes in hex. It is unique but no secret, and so needs no system call."""
+    """`size` random bytes in hex. An id is no secret, so it needs no system call."""
     return _ids.randbytes(size).hex()
 
 

@@ -30,7 +30,7 @@ class Envelope:
         model: str,
         render: Callable[[Choice], Json],
     ) -> None:
-        """`render` takes a choice's news, and gives its entry in `choices`."""
+        """`render` takes a choice's new output, and gives its entry in `choices`."""
         self._generation, self._render = generation, render
         self._head: Json = {
             "id": f"{id_prefix}-{new_id(12)}",

@@ -1,4 +1,4 @@
-"""Finds a model's reply format from its template, which is its own oracle."""
+"""Finds a model's reply format by having its template write a call, and parsing that."""
 
 import json
 import operator

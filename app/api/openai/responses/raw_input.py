@@ -60,7 +60,7 @@ class RawInput:
 
 
 async def check_input(call: Call, grammar: str) -> None:
-    """Afterwards, since no mask can follow a grammar through the escapes of a JSON string."""
+    """Checks the finished call, since no mask can follow a grammar inside a JSON string."""
     reader, name = RawInput(), excerpt(call.name)
     text = reader.feed(call.arguments) + reader.finish(call.arguments)
     try:

@@ -92,7 +92,7 @@ class Reply:
         return self._fail(error)
 
     async def _check_grammars(self, chat: Chat, reply: ReplyDelta) -> None:
-        """Only of forced calls. An agent tells the model of a bad one, but stops at an error."""
+        """Forced calls only: an agent can recover from another bad call, but not from an error."""
         for call in (event for event in reply.events if isinstance(event, Call) and event.complete):
             if call.name in chat.checked and (grammar := self._offered[call.name].lark):
                 await check_input(call, grammar)
