@@ -36,10 +36,10 @@ class Expected:
     thoughts: Sequence[ThoughtSyntax]  # the model's own comes first
     syntaxes: Sequence[CallSyntax]
     tools: Mapping[str, Tool]
-    forced: bool = False  # a grammar allows only calls
     in_thought: bool = False  # the prompt has opened one
     parallel: bool = True  # if not, calls after the first are dropped
     used_ids: Collection[str] = ()
+    forced: bool = False  # a grammar allows only calls
 
 
 class ReplyParser:
