@@ -61,6 +61,7 @@ class Admission(msgspec.Struct, array_like=True):
     sampling: Sampling
     source: list[int] = []  # an encoder's input
     state: list[int] = []  # the blocks of its recurrent state
+    split: int = 0  # of a pooled text: where a pair's second text starts, or a prefix ends
 
 
 class Drafts(msgspec.Struct, array_like=True):
@@ -149,6 +150,7 @@ class Ready(msgspec.Struct, tag=True):
     token_tile: int = 1  # a large step costs least if its tokens are a multiple of this
     decoder_start: int | None = None  # an encoder-decoder's first token; None for other models
     drafter: Drafter | None = None
+    vector_size: int = 0  # of a model that pools instead of sampling
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -160,6 +162,7 @@ class StepResult(msgspec.Struct, tag=True):
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     prompt_logprobs: list[list[Logprobs]] = []  # for each of `scored`: the tokens after its start
     verdicts: dict[int, Verdict] = {}  # by index into `tokens`, where anything was drafted
+    vectors: list[bytes] = []  # a pooling model's, in float32; its `tokens` mean nothing
 
 
 ToWorker = Start | StepPlan | Masks

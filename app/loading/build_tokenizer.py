@@ -68,6 +68,7 @@ def main(folder: str, name: str, output: str, trust: str) -> None:
         "special_tokens": tokenizer.special_tokens_map,
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "truncation_side": tokenizer.truncation_side,
+        "gives_token_types": "token_type_ids" in tokenizer.model_input_names,
         "warning": warning,
     }
     Path(output).write_text(json.dumps(built))

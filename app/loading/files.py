@@ -17,6 +17,11 @@ QUANTIZER_FILES = {
     "hf_quant_config.json": "modelopt",
 }
 ADAPTER_FILE = "adapter_config.json"
+# sentence-transformers' settings, and the modules that follow the transformer.
+POOLING_FILES = (
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *(f"[0-9]*_*/{name}" for name in ("config.json", *WEIGHT_FILES)),
+)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

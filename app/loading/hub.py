@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..config import EngineSettings
 from ..errors import StartupError
-from .files import ADAPTER_FILE, QUANTIZER_FILES
+from .files import ADAPTER_FILE, POOLING_FILES, QUANTIZER_FILES
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ SETTINGS_FILES = (
     "additional_chat_templates/*.jinja",
     ADAPTER_FILE,
     *QUANTIZER_FILES,
+    *POOLING_FILES,
 )
 # Some of transformers' tokenizers read these even beside a tokenizer.json.
 OLD_TOKENIZER_FILES = (

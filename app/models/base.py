@@ -24,6 +24,7 @@ class Model(ABC):
     cached_layers: Sequence[CachedLayer] = ()
     recurrent_layers: Sequence[DeltaHeads] = ()  # all alike
     has_encoder = False
+    is_causal = True
     is_native = True  # written in `Ops`, so its steps can be padded and run from CUDA graphs
     own_cache_bytes = 0  # for each token, of a model that keeps a cache of its own
 

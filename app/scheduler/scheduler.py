@@ -111,6 +111,8 @@ class Scheduler:
         for index, drafts in plan.drafts.items():
             self._verify(sequences[plan.sampled[index]], drafts.count, result.verdicts.get(index))
         sampled = [sequences[chunk] for chunk in plan.sampled]
+        for seq, vector in zip(sampled, result.vectors, strict=False):
+            seq.vector = vector
         tokens = list(zip(sampled, result.tokens, map(result.logprobs.get, count()), strict=False))
         for index, verdict in result.verdicts.items():
             accepted = zip(verdict.tokens, verdict.logprobs, strict=True)
@@ -175,6 +177,8 @@ class Scheduler:
             # A preempted sequence first waits for its token in flight, which the workers need.
             if encoder_budget < 0 or seq.pending or admitted_tokens >= MAX_ADMITTED_TOKENS:
                 return
+            if seq.whole and len(seq.tokens) > budget:
+                return
             if step.paused and self._awaits_snapshot(seq, step.paused):
                 return
             if not self._admit(step, seq):
@@ -206,7 +210,7 @@ class Scheduler:
             seq.cached_tokens, seq.tokens = cached, seq.tokens[:]
             step.first_admitted.append(seq)
         admission = Admission(
-            seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source
+            seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source, split=seq.split
         )
         plan.admissions.append(admission)
         if state := table.state:
@@ -227,7 +231,7 @@ class Scheduler:
             self.cache.plan_snapshot(table, start)
         if size > 1:
             size = min(size, budget)
-            if plan.sampled and not self.waiting:
+            if plan.sampled and not (self.waiting or seq.whole):
                 size = self._in_whole_tiles(size, self.token_budget - budget)
             if table.next_snapshot:
                 size = min(size, table.next_snapshot - start)

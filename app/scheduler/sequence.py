@@ -19,6 +19,8 @@ class Sequence:
     prompt_logprobs: list[Logprobs] | None = None  # from the second token on; None if unwanted
     constrained: bool = False  # each token needs a mask
     source: list[int] = field(default_factory=list)  # an encoder's input; `tokens` is the decoder's
+    whole: bool = False  # its prompt is never cut into chunks
+    split: int = 0  # see Admission
 
     prompt_len: int = field(init=False)
     final_len: int = field(init=False)
@@ -31,6 +33,7 @@ class Sequence:
     acceptance: Acceptance | None = None  # from its first drafts on
     ngrams: NgramIndex | None = None
     cached_tokens: int | None = None  # of the prompt, at the first admission
+    vector: bytes = b""  # from a pooling model
     finished: bool = False
 
     def __post_init__(self) -> None:

@@ -58,7 +58,7 @@ class PagedModel:
         plans = list(dict.fromkeys(wanted))
         self._plan_of_layer = list(map(plans.index, wanted))
         self._views = [view for view, _ in plans] or [TableView()]
-        self._attentions = [ops.attention(heads, limits) for _, heads in plans]
+        self._attentions = [ops.attention(heads, limits, model.is_causal) for _, heads in plans]
         self.cross_attention = self.states = None
         if model.has_encoder:
             self.cross_attention = ops.attention(self.heads, limits, causal=False)
