@@ -50,7 +50,8 @@ def _shielded(message: Message, shield: Shield) -> Message:
     """Before messages are joined, which loses track of who wrote what."""
     if message.role not in ("user", "tool"):
         return message
-    return replace(message, content=shield.hide(message.content))
+    content = shield.hide(message.content)
+    return message if content is message.content else replace(message, content=content)
 
 
 def _with_known_roles(messages: list[Message], traits: Traits) -> list[Message]:

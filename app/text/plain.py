@@ -49,7 +49,8 @@ class Spellings:
         return "".join([*parts, text[at:]]), len(parts) // 2
 
     def occur_in(self, text: str) -> bool:
-        return any(self._find(text))
+        short = len(text) <= _CHARACTERS_AT_ONCE
+        return bool(self._pattern.search(text)) if short else any(self._find(text))
 
     def spell(self, token: int) -> str:
         return str(self._tokenizer.backend.id_to_token(token))
@@ -119,6 +120,8 @@ class Shield:
         self._nonce = f"x{secrets.token_hex(8)}x"
 
     def hide(self, text: str) -> str:
+        if not self._spellings.occur_in(text):
+            return text
         hidden, count = self._spellings.replace(text, self._nonce + "{}x")
         self._count += count
         if self._count > MAX_SPELLINGS:
@@ -127,7 +130,9 @@ class Shield:
 
     def hide_in(self, value: Any) -> Any:
         """In every string and key of a JSON value. Most have none, which one search shows."""
-        written = msgspec.json.encode(value).decode().replace('\\"', '"')
+        written = msgspec.json.encode(value).decode()
+        if "\\" in written:  # Gemma has a special token with a quote in it
+            written = written.replace('\\"', '"')
         return self._hide_all(value) if self._spellings.occur_in(written) else value
 
     def _hide_all(self, value: Any) -> Any:
