@@ -2,6 +2,8 @@
 
 # ruff: noqa: F811  (the dtype fixture is imported)
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -168,7 +170,12 @@ def test_latent_attention_and_sinks(dtype, heads):
         return attention.attend_into(result, queries[positions], cache, positions, scoring)
 
     ops, chunks = CudaOps(DEVICE, dtype, CHIP), [(1030, 1), (510, 3), (0, 1), (500, 20)]
-    assert_near(attend(ops, *chunks), attend(ReferenceOps(DEVICE, dtype), *chunks), dtype)
+    wanted = attend(ReferenceOps(DEVICE, dtype), *chunks)
+    assert_near(attend(ops, *chunks), wanted, dtype)
+    if heads.latent:
+        cramped = CudaOps(DEVICE, dtype, CHIP)
+        cramped.chip = replace(CHIP, shared_memory=0)
+        assert_near(attend(cramped, *chunks), wanted, dtype)
     if ON_GPU:
         decodes = attend(ops, *((start, 1) for start in range(0, 1100, 7)))
         assert decodes.equal(attend(ops, (0, 1100))[::7])

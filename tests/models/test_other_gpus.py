@@ -22,8 +22,8 @@ def cross_compile(cache, chip, *jobs):
     return done.stdout
 
 
-def test_quantized_matmuls_fit_the_least_shared_memory(tmp_path):
-    cross_compile(tmp_path, 120, "fp8", "int8")
+def test_the_largest_kernels_fit_the_least_shared_memory(tmp_path):
+    cross_compile(tmp_path, 120, "fp8", "int8", "latent-attention")
 
 
 def test_attention_keeps_to_one_kind_of_tensor_core_instruction(tmp_path):

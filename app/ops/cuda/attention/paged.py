@@ -16,6 +16,7 @@ from . import plan as layout
 
 PAGE, SEGMENT = tl.constexpr(layout.PAGE), tl.constexpr(layout.SEGMENT)
 HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
+SMALL_TILE = tl.constexpr(16)  # of large heads, on chips with little shared memory
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 # A running softmax, in base 2: each row's highest score, sum of weights and weighted values.
@@ -129,6 +130,9 @@ def _add_page(
     weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
     if not ROTARY:
         values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
+    elif q.shape[0] == SMALL_TILE:  # with no room to keep the page, it is read again
+        dims = tl.arange(0, q.shape[1])[None, :]
+        values = tl.load(entries[:, None] + dims, dims < DIM, 0.0, cache_modifier=".cg")
     total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
     return top, tl.fma(mass, decay, tl.sum(weights, 1)), total
 
@@ -264,7 +268,7 @@ def _wide_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
 def _latent_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
     """A tile's sums must fit in registers, and a page takes a third of shared memory."""
     roomy = chip.shared_memory >= 3 * layout.PAGE * dims * 2
-    tile, stages, warps = (32, 3, 8) if roomy else (16, 1, 4)
+    tile, stages, warps = (32, 3, 8) if roomy else (SMALL_TILE.value, 1, 4)
     return chip.sm_count, {"TILE": tile, "num_stages": stages, "num_warps": warps, "NARROW": 0}
 
 
