@@ -8,6 +8,7 @@ the same tensor core instructions, or a token's bits could depend on its batch.
 import argparse
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -148,6 +149,8 @@ JOBS: dict[str, Callable[[CudaOps], None]] = {
     "small": small_kernels,
     "small-variants": small_variants,
 }
+# Every token passes through each kernel of these, so only the forms of one kernel must agree.
+STAGED = "delta", "experts", "latent-attention"
 
 
 def compile_job(job: str, capability: int, dtype: torch.dtype) -> list[Any]:
@@ -186,8 +189,11 @@ def check(job: str, capability: int, dtype: torch.dtype) -> bool:
             f" {'fits' if fits else 'TOO LARGE'}; {arithmetic(kernel)}",
             flush=True,
         )
+    sums = defaultdict[str, set[str]](set)
+    for kernel in kernels:
+        sums[kernel.name if job.startswith(STAGED) else job].add(arithmetic(kernel))
     # On Hopper, the GPU tests show that wgmma and mma agree.
-    if capability != 90 and len(set(map(arithmetic, kernels)) - {""}) > 1:
+    if capability != 90 and any(len(ways - {""}) > 1 for ways in sums.values()):
         print(f"sm_{capability} {job}: ITS KERNELS MAY SUM DIFFERENTLY")
         return False
     return passed

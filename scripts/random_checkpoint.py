@@ -25,6 +25,9 @@ SHAPES = {
     "1b": _LLAMA_3
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
     | {"tie_word_embeddings": True},
+    "gemma": {"model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360}  # 12B
+    | {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8}
+    | {"sliding_window": 1024, "max_position_embeddings": 65536},
     "falcon-7b": {"model_type": "falcon"},
     "starcoder": {"model_type": "gpt_bigcode", "vocab_size": 49152, "n_positions": 8192}
     | {"n_embd": 6144, "n_head": 48, "n_layer": 40},
