@@ -105,6 +105,9 @@ class EngineSettings(Settings):
     chat_template: str | None = flag(
         None, "A Jinja file, or the template itself. Default: the checkpoint's."
     )
+    runner: Literal["auto", "generate", "pooling"] = flag(
+        "auto", "Whether the model writes text, or embeds and scores it. auto asks its files."
+    )
     trust_remote_code: bool = flag(False, "Let a checkpoint run the Python code that it ships.")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(

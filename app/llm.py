@@ -7,9 +7,12 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar, overload
 
-from .api.http.body import Json, validate
+import numpy as np
+
+from .api.http.body import Json, S, validate
 from .api.http.large_json import listed
 from .api.openai import offline
 from .api.openai.chat import ChatRequest
@@ -17,12 +20,17 @@ from .api.openai.chat_choices import call_body
 from .api.openai.completions import ChoiceRenderer, CompletionRequest
 from .api.openai.logprobs import prompt_logprobs
 from .api.openai.schemas import GenerationRequest
+from .api.retrieval.embeddings import EmbeddingRequest
+from .api.retrieval.offline import pooled
+from .api.retrieval.schemas import PoolingRequest
+from .api.retrieval.scores import ScoreRequest
 from .chat.events import Call, Text, Thought
 from .chat.model import chat_model
 from .config import EngineSettings
 from .errors import RequestError, excerpt
 from .generation.background import Background
 from .generation.choice import Choice
+from .generation.pooling import Vectors
 from .generation.service import Service
 from .progress import ProgressDisplay
 
@@ -32,6 +40,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _QUIET_SECONDS = 2  # a batch that is over sooner shows no progress
 _SET_HERE = {"messages", "prompt", "return_token_ids", "stream", "stream_options"}
+_SET_HERE |= {"documents", "encoding_format", "input", "queries"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ class LLM:
         self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], **options: Any
     ) -> list[Result]:
         """Continue a prompt, or each of a list. Results are numbered `prompt * n + sample`."""
-        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        given = _as_list(prompts)
         batch = [given] if given and isinstance(given[0], int) else given
         bodies = [_request(CompletionRequest, options, prompt=one) for one in batch]
         return self._answer(bodies, _complete)
@@ -110,8 +119,36 @@ class LLM:
             raise RequestError("stream gives one text: use generate for several.", "n")
         return self._background.iterate(offline.stream_text(service, prompts, prepared, chat))
 
+    def embed(
+        self, texts: str | Sequence[int] | Sequence[str | Sequence[int]], **options: Any
+    ) -> Vectors:
+        """A NumPy array with a row for each text, or for each list of token ids."""
+        service, batch = self._background.service, _as_list(texts)
+        body = _request(EmbeddingRequest, options, input=batch)
+        if not batch:
+            return body.embeddings(service, np.empty((0, service.info.vector_size), np.float32))
+        return body.embeddings(service, self._pool(body, "Embedding"))
+
+    def score(
+        self, queries: str | Sequence[str], documents: str | Sequence[str], **options: Any
+    ) -> list[float]:
+        """How well each document answers the query, or its own of as many queries."""
+        if not (batch := _as_list(documents)):
+            return []
+        body = _request(ScoreRequest, options, queries=_as_list(queries), documents=batch)
+        return body.scores(self._background.service, self._pool(body, "Scoring"))
+
+    def _pool(self, body: PoolingRequest, task: str) -> Vectors:
+        with ProgressDisplay(quiet_seconds=_QUIET_SECONDS) as display:
+            work = pooled(self._background.service, body, partial(display.show, task))
+            return self._background.call(work)[0]
+
     def _answer(self, bodies: Sequence[R], answer: Answer[R]) -> list[Result]:
         return self._background.call(_answer_all(self._background.service, bodies, answer))
+
+
+def _as_list(given: Sequence[Any]) -> list[Any]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _log_to_stderr_unless_configured() -> None:
@@ -134,7 +171,7 @@ async def _answer_all(service: Service, bodies: Sequence[R], answer: Answer[R]) 
     return [result for index in range(len(bodies)) for result in replies[index]]
 
 
-def _request(schema: type[R], options: Json, **content: Any) -> R:
+def _request(schema: type[S], options: Json, **content: Any) -> S:
     """In Python, unlike over HTTP, an unknown name is most likely a typo, so it is an error."""
     if unknown := options.keys() - (schema.model_fields.keys() - _SET_HERE):
         name = min(unknown)

@@ -26,6 +26,7 @@ from .openai.dialect import OPENAI
 from .openai.responses import routes as responses
 from .openai.responses.dialect import RESPONSES
 from .openai.responses.store import MemoryStore, Store
+from .retrieval import routes as retrieval
 from .tgi import routes as tgi
 from .tgi.dialect import TGI
 
@@ -37,6 +38,7 @@ APIS = (
     (responses.router, RESPONSES),
     (anthropic.router, ANTHROPIC),
     (tgi.router, TGI),
+    (retrieval.router, retrieval.RETRIEVAL),
 )
 
 _ROUTES = [

@@ -76,6 +76,14 @@ def _quantize(value: str) -> dict[str, Any]:
     return {"--quantize": method}
 
 
+def _task(value: str) -> dict[str, Any]:
+    if value in ("embed", "embedding", "score"):
+        return {"--runner": "pooling"}
+    if value not in ("auto", "none", "generate"):
+        raise Missing("tasks other than generate, embed and score")
+    return {"--runner": value} if value == "generate" else {}
+
+
 def _speculate(value: str) -> dict[str, Any]:
     """TGI's number of drafts. Here the number follows from how many are accepted."""
     if not value.isdigit():
@@ -240,7 +248,7 @@ _TABLE: dict[str, Rule] = {
     --allowed-local-media-path= --allowed-media-domains+ --mm-processor-kwargs= --media-io-kwargs=
     --video-pruning-rate= --omni
     """: _needs(_MEDIA),
-    "--runner= --task= --convert=": _needs("tasks other than generation", "auto generate none"),
+    "--task= --convert=": _task,
     """
     --hf-overrides= --rope-scaling= --rope-factor= --rope-theta= --disable-sliding-window
     """: _needs("overrides of config.json; edit a copy of it"),

@@ -15,6 +15,7 @@ from ..engine.executors.ranks import Executor
 from ..engine.supervisor import Supervisor
 from ..errors import StartupError
 from ..loading.hub import fetch_model
+from ..loading.sentence_transformers import read_pooling
 from ..progress import ProgressDisplay
 from ..protocol import NGRAM
 from ..text import sandbox
@@ -44,6 +45,9 @@ class Launch:
         self._workers = Supervisor(self._settings, _choose_executor(self._settings))
         try:
             self._folder = fetch_model(self._model, self._settings)
+            self._pooling = read_pooling(self._folder, self._settings)
+            if self._pooling and self._settings.speculate:
+                raise StartupError(f"{self._model} writes no text to draft; drop --speculate.")
             self.tokenizer = Tokenizer.load(
                 self._folder, self._settings.trust_remote_code, on_wait=self._load_workers
             )
@@ -108,6 +112,8 @@ class Launch:
             info.num_blocks * info.block_size,
             info.max_model_len,
         )
+        if pooling := self._pooling:
+            log.info("%s", pooling.describe(info.vector_size))
         return Service(
             model=self._model,
             settings=self._settings,
@@ -115,6 +121,7 @@ class Launch:
             tokenizer=self.tokenizer,
             defaults=self._defaults,
             grammars=self._grammars,
+            pooling=pooling,
             info=info,
             engine=Engine(self._workers, info, self._settings),
         )

@@ -59,7 +59,7 @@ class PromptEncoder:
         if length > limit:
             raise RequestError(f"A text may have {limit:,} characters, not {length:,}.", "prompt")
         most = max(_MAX_CHARACTERS, self._max_len)
-        if await self._enough_for(Truncation(most), text) < length:
+        if await self.enough_for(Truncation(most), text) < length:
             raise RequestError(f"A text may have {most:,} tokens, and this has more.", "prompt")
 
     async def tokenize(self, marked: MarkedText, add_special_tokens: bool) -> list[int]:
@@ -98,7 +98,7 @@ class PromptEncoder:
         self, marked: MarkedText, add_special_tokens: bool, truncate: Truncation | None, param: str
     ) -> list[int]:
         length, side = len(marked.text), truncate.side if truncate else "left"
-        needed = await self._enough_for(Truncation(self._max_len, side), marked.text)
+        needed = await self.enough_for(Truncation(self._max_len, side), marked.text)
         if needed < length:
             if not truncate or truncate.tokens > self._max_len:
                 raise too_long(f"the prompt has {length} characters", self._max_len, param)
@@ -107,7 +107,7 @@ class PromptEncoder:
         ids = await self._ids(marked, add_special_tokens)
         return ids if ids or self._bos_id is None else [self._bos_id]
 
-    async def _enough_for(self, kept: Truncation, text: str) -> int:
+    async def enough_for(self, kept: Truncation, text: str) -> int:
         """How many characters hold more than the kept tokens, or else the text's length."""
         if len(text) <= _CHUNK_CHARACTERS:
             return len(text)

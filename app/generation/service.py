@@ -12,6 +12,7 @@ from ..config import EngineSettings
 from ..engine.engine import Engine
 from ..errors import RequestError, UnknownModelError, excerpt
 from ..kv_cache.manager import BlockTable
+from ..loading.pooling import PoolingConfig
 from ..protocol import Ready
 from ..scheduler.sequence import Sequence
 from ..text.constraints import Constraint
@@ -24,6 +25,8 @@ from .grammar import GrammarCompiler
 from .guide import Endings, Guide
 from .masks import LimitedMasks, Limits
 from .options import MAX_CHOICES, Options, noise_key
+from .pooled_texts import PooledText, PooledTexts
+from .pooling import Pooling
 from .prompts import Prompt, PromptEncoder, check_ids, too_long
 from .wakeups import Wakeups
 
@@ -38,6 +41,7 @@ class Service:
         tokenizer: Tokenizer,
         defaults: Defaults,
         grammars: GrammarCompiler,
+        pooling: PoolingConfig | None,
         info: Ready,
         engine: Engine,
     ) -> None:
@@ -47,6 +51,10 @@ class Service:
         self.tokenizer, self.defaults, self.info, self.engine = tokenizer, defaults, info, engine
         self.prompts = PromptEncoder(
             tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
+        )
+        self.pooling = pooling
+        self._texts = pooling and PooledTexts(
+            pooling, self.prompts, info.vocab_size, info.max_model_len
         )
         self.seeds = random.Random()  # for requests that bring none
         self.wakeups = Wakeups()
@@ -62,6 +70,14 @@ class Service:
 
     def check_options(self, options: Options, prompt_count: int) -> None:
         """Cheap, so a route can call it before it tokenizes."""
+        if self.pooling:
+            routes = "/rerank or /score" if self.pooling.is_cross_encoder else "/v1/embeddings"
+            kind = "a cross-encoder" if self.pooling.is_cross_encoder else "an embedding model"
+            raise RequestError(
+                f"{self.name} is {kind}, which writes no text; use {routes}.",
+                "model",
+                "unsupported_model",
+            )
         if options.candidates < options.n:
             raise RequestError("best_of must be at least n.", "best_of")
         if (choices := prompt_count * options.candidates) > MAX_CHOICES:
@@ -129,6 +145,22 @@ class Service:
                 generation.choices.append(choice)
         self.engine.submit([(choice.seq, choice) for choice in generation.choices])
         return generation
+
+    def for_pooling(self, name: str | None) -> tuple[PoolingConfig, PooledTexts]:
+        """Checks that the named model is this one, and that it embeds or scores."""
+        self.check_model(name)
+        if not (self.pooling and self._texts):
+            raise RequestError(
+                f"{self.name} writes text, and gives no embeddings or scores; "
+                "serve an embedding model or a cross-encoder for those.",
+                "model",
+                "unsupported_model",
+            )
+        return self.pooling, self._texts
+
+    def pool(self, texts: list[PooledText], cache_salt: str) -> Pooling:
+        assert self.pooling
+        return Pooling(self.engine, texts, self.pooling.needs_whole_texts, cache_salt)
 
     def _max_tokens(self, length: int, options: Options) -> int:
         max_len = self.info.max_model_len

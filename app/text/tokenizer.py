@@ -31,10 +31,12 @@ class Tokenizer:
         size: int | None = None,
         truncation_side: Literal["left", "right"] = "right",
         folder: Path | None = None,
+        gives_token_types: bool = False,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.backend, self.truncation_side = backend, truncation_side
+        self.gives_token_types = gives_token_types  # which tell a pair's two texts apart
         self.special_tokens = special_tokens  # by role, as templates get them
         self.config = read_json(folder / "tokenizer_config.json", optional=True) if folder else {}
         vocabulary = backend.get_vocab()
@@ -60,7 +62,14 @@ class Tokenizer:
             log.warning("%s", built.warning)
         backend = tokenizers.Tokenizer.from_str(built.backend)
         backend.encode_special_tokens = built.split_special_tokens
-        tokenizer = cls(backend, built.special_tokens, built.size, built.truncation_side, folder)
+        tokenizer = cls(
+            backend,
+            built.special_tokens,
+            built.size,
+            built.truncation_side,
+            folder,
+            built.gives_token_types,
+        )
         # With no files at all, transformers makes up a tokenizer of special tokens.
         if tokenizer.size <= len(tokenizer.special_ids) + 1:
             raise tokenizer_cache.unusable(folder, "it has no vocabulary")

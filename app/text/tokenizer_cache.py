@@ -35,6 +35,7 @@ class Built(msgspec.Struct):
     special_tokens: dict[str, str]
     split_special_tokens: bool
     truncation_side: Literal["left", "right"]
+    gives_token_types: bool
     warning: str
 
 

@@ -12,8 +12,10 @@ from ..errors import StartupError
 from ..kv_cache.groups import peak_blocks, pool_size
 from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.quant.scheme import Scheme, choose_scheme
+from ..loading.sentence_transformers import read_pooling
 from ..loading.unread import check_unread
 from ..loading.weights import Weights
+from ..models.encoder import EncoderSpec
 from ..models.families import read_spec
 from ..models.spec import ModelSpec
 from ..ops.base import Ops
@@ -22,7 +24,10 @@ from ..protocol import Progress, Ready, Start
 from .assembly import native_runner
 from .device import choose_dtype, choose_ops, join_group, open_device
 from .memory import MemoryGauge, is_out_of_memory, run_worst_steps
+from .pooling import PoolingRunner, pooling_runner, read_pooled_spec
 from .runner import Runner
+
+_MOST_STEPS_IN_FLIGHT = 3
 
 
 def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
@@ -30,7 +35,14 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     checkpoint = Checkpoint(folder)
     config = read_config(folder, checkpoint)
     scheme = choose_scheme(folder, config, settings.quantize)
-    spec = read_spec(config)
+    pooling = read_pooling(folder, settings)
+    pooled = read_pooled_spec(config, pooling) if pooling else None
+    spec = None if isinstance(pooled, EncoderSpec) else pooled or read_spec(config)
+    if (
+        isinstance(pooled, EncoderSpec)
+        and config.text("dtype", "torch_dtype", default="") != "bfloat16"
+    ):
+        config = config.with_values({"dtype": "float16"})  # on a GPU, 3 more bits for each value
     if settings.speculate and not isinstance(spec, ModelSpec):
         kind = config.text("model_type")
         raise StartupError(f"{kind!r} models cannot verify drafts; drop --speculate.")
@@ -41,7 +53,12 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     gauge = MemoryGauge(settings, device)
     gauge.check_weights_fit(_least_bytes(checkpoint, scheme, ops) // group.size)
     try:
-        if spec:
+        runner: Runner
+        if pooling and pooled:
+            weights = Weights(checkpoint, ops, group, report, pooled.prefix, scheme)
+            runner, weight_bytes = pooling_runner(start, pooled, pooling, weights), weights.bytes
+            check_unread(checkpoint, config)
+        elif spec:
             weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
             runner, weight_bytes = native_runner(start, spec, weights, report)
             check_unread(checkpoint, config)
@@ -57,6 +74,9 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
             raise
         raise gauge.too_large("It ran out while loading") from None
 
+    if pooling and pooling.needs_whole_texts and not settings.kv_cache_tokens:
+        step = -(-runner.limits.tokens // ops.block_size)  # no block outlives its step
+        num_blocks = min(num_blocks, _MOST_STEPS_IN_FLIGHT * step + runner.limits.sequences)
     max_len = _fit_context(settings, runner, num_blocks)
     runner.allocate_cache(num_blocks)
     if ops.uses_graphs and group.capturable and not settings.enforce_eager:
@@ -76,6 +96,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         token_tile=ops.token_tile,
         decoder_start=runner.encoder.decoder_start if runner.encoder else None,
         drafter=runner.drafter,
+        vector_size=runner.vector_size if isinstance(runner, PoolingRunner) else 0,
     )
 
 

@@ -54,7 +54,7 @@ def test_bert_is_served_only_as_a_decoder(tmp_path):
     [output] = Offline(tiny.save(model, tmp_path)).run([PROMPTS[2]], 3, score=True)
     assert logprob_errors(model, PROMPTS[2], output).max() < 1e-3
     tiny.edit_json(tmp_path / "config.json", ["is_decoder"])
-    assert_refused(tmp_path, "neither a causal language model")
+    assert_refused(tmp_path, "neither a causal language model", runner="generate")
 
 
 def test_a_model_whose_code_fails_is_refused(tmp_path, monkeypatch):

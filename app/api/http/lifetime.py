@@ -10,10 +10,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...config import ServerSettings
 from ...generation.generation import Generation
 from ...generation.options import Options
+from ...generation.pooled_texts import PooledText
+from ...generation.pooling import Pooling
 from ...generation.prompts import Prompt
 from ...generation.service import Service
-from .request_limits import check_limits
-from .request_log import record_of
+from .request_limits import check_limits, check_pooling_limits
+from .request_log import Record, record_of
 
 _CLEANUP = "tailrace.cleanup"
 
@@ -33,9 +35,8 @@ def start_generation(request: Request, prompts: list[Prompt], options: Options) 
     service, record = service_of(request), record_of(request.scope)
     stats = service.engine.stats
     check_limits(settings_of(request), prompts, options, stats.open_requests)
-    if record.key_index is not None:  # a cache hit would tell one key what another has asked
-        salt = f"{record.key_index}:{options.cache_salt}"
-        options = dataclasses.replace(options, cache_salt=salt)
+    if record.key_index is not None:
+        options = dataclasses.replace(options, cache_salt=_salt(record, options.cache_salt))
     record.generation = generation = service.generate(prompts, options)
     stats.open_requests += 1
 
@@ -47,6 +48,27 @@ def start_generation(request: Request, prompts: list[Prompt], options: Options) 
 
     request.scope[_CLEANUP].append(end)
     return generation
+
+
+def start_pooling(request: Request, texts: list[PooledText], count: int, salt: str) -> Pooling:
+    """The same for texts, from which the request makes `count` results."""
+    service, record = service_of(request), record_of(request.scope)
+    stats = service.engine.stats
+    check_pooling_limits(settings_of(request), texts, count, stats.open_requests)
+    record.generation = pooling = service.pool(texts, _salt(record, salt))
+    stats.open_requests += 1
+
+    def end() -> None:
+        pooling.cancel()
+        stats.open_requests -= 1
+
+    request.scope[_CLEANUP].append(end)
+    return pooling
+
+
+def _salt(record: Record, given: str) -> str:
+    """A cache hit would tell one key what another has asked."""
+    return given if record.key_index is None else f"{record.key_index}:{given}"
 
 
 class CancelOnDisconnect:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...generation.generation import Generation
+from ...generation.pooling import Pooling
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Record:
     id: str
     status: int = _CLIENT_LEFT
     key_index: int | None = None  # which of the API keys it brought
-    generation: Generation | None = None
+    generation: Generation | Pooling | None = None
     trace_id: str | None = None
 
 

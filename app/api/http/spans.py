@@ -15,6 +15,7 @@ from opentelemetry.trace import Span, StatusCode, format_trace_id, set_span_in_c
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...generation.generation import Generation
+from ...generation.pooling import Pooling
 from .dialect import dialect_of
 from .request_log import PROBES, record_of
 
@@ -55,7 +56,9 @@ class Tracer:
 
         return traced
 
-    def _write(self, parent: Span, generation: Generation, operation: str, model: str) -> None:
+    def _write(
+        self, parent: Span, generation: Generation | Pooling, operation: str, model: str
+    ) -> None:
         now = time.monotonic()
         epoch = time.time() - now
         starts = generation.arrived_at, generation.admitted_at, generation.first_token_at
@@ -83,20 +86,24 @@ def _note_server_span(span: Span, scope: dict[str, Any]) -> None:
         span.set_attribute("tailrace.request_id", record.id)
 
 
-def _attributes(generation: Generation, operation: str, model: str) -> dict[str, Any]:
-    usage, first = generation.usage, generation.choices[0].seq
-    reasons = [choice.finish_reason for choice in generation.choices]
-    return {
+def _attributes(generation: Generation | Pooling, operation: str, model: str) -> dict[str, Any]:
+    usage = generation.usage
+    common = {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": "tailrace",
         "gen_ai.request.model": model,
+        "gen_ai.usage.input_tokens": usage.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+        "tailrace.outcome": generation.outcome,
+    }
+    if isinstance(generation, Pooling):
+        return common
+    first, reasons = generation.choices[0].seq, [c.finish_reason for c in generation.choices]
+    return common | {
         "gen_ai.request.choice.count": generation.options.n,
         "gen_ai.request.max_tokens": first.max_tokens,
         "gen_ai.request.temperature": first.sampling.temperature,
         "gen_ai.request.top_p": first.sampling.top_p,
         "gen_ai.response.finish_reasons": [reason for reason in reasons if reason],
-        "gen_ai.usage.input_tokens": usage.prompt_tokens,
-        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
         "gen_ai.usage.output_tokens": usage.completion_tokens,
-        "tailrace.outcome": generation.outcome,
     }

@@ -71,9 +71,13 @@ async def for_each(
 
 
 async def _start(service: Service, prompts: list[Prompt], options: Options) -> Generation:
+    return await when_there_is_room(lambda: service.generate(prompts, options))
+
+
+async def when_there_is_room(start: Callable[[], T]) -> T:
     """A full queue is no error here: the caller filled it, and would only try again."""
     while True:
         try:
-            return service.generate(prompts, options)
+            return start()
         except OverloadedError:
             await asyncio.sleep(_RETRY_SECONDS)

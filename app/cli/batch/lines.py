@@ -11,12 +11,28 @@ from ...api.openai.chat import ChatRequest
 from ...api.openai.completions import CompletionRequest
 from ...api.openai.dialect import OPENAI
 from ...api.openai.schemas import GenerationRequest
+from ...api.retrieval.embeddings import EmbeddingRequest
+from ...api.retrieval.schemas import PoolingRequest
+from ...api.retrieval.scores import RerankRequest, ScoreRequest
 from ...errors import RequestError, TailraceError, excerpt
 from .job import Job
 
-_SCHEMAS: dict[str, type[GenerationRequest]] = {
+Request = GenerationRequest | PoolingRequest
+
+_SCHEMAS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
+    "/v1/embeddings": EmbeddingRequest,
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RerankRequest),
+    **dict.fromkeys(("/score", "/v1/score"), ScoreRequest),
+}
+# A plain line is the request whose field it has first here, or else a completion.
+_TELLING_FIELDS: dict[str, type[Request]] = {
+    "messages": ChatRequest,
+    "prompt": CompletionRequest,
+    "input": EmbeddingRequest,
+    "query": RerankRequest,
+    **dict.fromkeys(("queries", "text_1", "data_1"), ScoreRequest),
 }
 _STAMP = re.compile(r"batch_req_(\w+-\w+-\w+)_(\d{1,18})", re.ASCII)
 OUTPUT_STARTS = b'{"line":', b'{"id":"batch_req_'
@@ -30,12 +46,13 @@ class Line:
     custom_id: Any = None
     first_use: int | None = None  # the line that had this custom_id first
 
-    def request(self, defaults: Json) -> GenerationRequest:
+    def request(self, defaults: Json) -> Request:
         data = _parse(self.content)
         if self.is_openai:
             schema, data = self._unwrap(data)
         else:
-            schema = CompletionRequest if data.get("messages") is None else ChatRequest
+            told = (kind for name, kind in _TELLING_FIELDS.items() if data.get(name) is not None)
+            schema = next(told, CompletionRequest)
         given = {key: value for key, value in data.items() if value is not None}
         return validate(defaults | given | {"stream": False, "stream_options": None}, schema)
 
@@ -53,7 +70,7 @@ class Line:
         }
         return msgspec.json.encode(record) + b"\n"
 
-    def _unwrap(self, data: Json) -> tuple[type[GenerationRequest], Json]:
+    def _unwrap(self, data: Json) -> tuple[type[Request], Json]:
         if not isinstance(self.custom_id, str):
             raise RequestError("A batch line needs a custom_id, which is a string.", "custom_id")
         if self.first_use != self.number:
@@ -64,7 +81,9 @@ class Line:
         if (method := data.get("method") or "POST") not in ("POST", "post"):
             raise RequestError(f"method must be POST, not {excerpt(method)}.", "method")
         if not isinstance(url := data.get("url"), str) or url not in _SCHEMAS:
-            raise RequestError(f"url must be {' or '.join(_SCHEMAS)}, not {excerpt(url)}.", "url")
+            raise RequestError(
+                f"url must be one of {', '.join(_SCHEMAS)}, not {excerpt(url)}.", "url"
+            )
         if not isinstance(body := data.get("body"), dict):
             raise RequestError("body must be a JSON object.", "body")
         return _SCHEMAS[url], body
@@ -78,7 +97,7 @@ def classify(contents: dict[int, bytes], only_openai: bool) -> dict[int, Line]:
             data = parse(content)
         except RequestError:
             continue
-        wrapped = data.keys() & {"custom_id", "body"} and not data.keys() & {"prompt", "messages"}
+        wrapped = data.keys() & {"custom_id", "body"} and not data.keys() & _TELLING_FIELDS
         name = data.get("custom_id")
         first_use = first_uses.setdefault(name, number) if isinstance(name, str) else None
         lines[number] = Line(number, content, only_openai or bool(wrapped), name, first_use)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from ...api.http.body import Json
 from ...api.openai import offline
+from ...api.retrieval import offline as retrieval
+from ...api.retrieval.schemas import PoolingRequest
 from ...config import EngineSettings
 from ...errors import TailraceError
 from ...generation.service import Service
@@ -38,7 +40,11 @@ def answer_file(
             nonlocal done, failures
             result: Json | TailraceError
             try:
-                result = await offline.answer(service, lines[number].request(defaults))
+                body = lines[number].request(defaults)
+                if isinstance(body, PoolingRequest):
+                    result = await retrieval.answer(service, body)
+                else:
+                    result = await offline.answer(service, body)
             except TailraceError as error:
                 if service.engine.failure:
                     raise
