@@ -53,6 +53,8 @@ class Settings:
                 raise StartupError(f"There is no option {name}; see tailrace generate --help.")
             try:
                 plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+                if field.name == "lora_modules" and isinstance(value, dict):
+                    plain = [f"{own}={path}" for own, path in value.items()]
                 values[field.name] = msgspec.convert(plain, field.type)
             except msgspec.ValidationError as error:
                 raise StartupError(f"{name} cannot be {value!r} ({error}).") from None
@@ -130,6 +132,11 @@ class EngineSettings(Settings):
     speculate: str | None = flag(
         None, "Draft tokens ahead: ngram, or a small model with the same tokenizer."
     )
+    lora_modules: list[str] | None = flag(
+        None, "A LoRA adapter, as NAME=PATH or a hub id. A request picks it by NAME."
+    )
+    enable_lora: bool = flag(False, "")  # vLLM needs it beside --lora-modules
+    max_loras: int = flag(16, "Adapters that one step can mix, and the device holds.", minimum=1)
     max_model_len: int | None = flag(
         None, "Longest prompt plus output. Default: what the model and the cache allow.", minimum=2
     )
@@ -156,6 +163,36 @@ class EngineSettings(Settings):
         super().__post_init__()
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1.")
+        _ = self.adapter_paths
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        paths: dict[str, str] = {}
+        for name, path in map(_named_path, self.lora_modules or ()):
+            if name in paths:
+                raise StartupError(f"--lora-modules gives the name {name} twice.")
+            paths[name] = path
+        return paths
+
+
+class _LoraModule(msgspec.Struct):
+    name: str
+    path: str
+
+
+def _named_path(module: str) -> tuple[str, str]:
+    """NAME=PATH, vLLM's JSON object, or a path that is its own name."""
+    name, equals, path = module.partition("=")
+    if module.lstrip().startswith("{"):
+        try:
+            name, path = msgspec.structs.astuple(msgspec.json.decode(module, type=_LoraModule))
+        except msgspec.DecodeError as error:
+            raise StartupError(f"--lora-modules cannot be {module} ({error}).") from None
+    elif not equals:
+        path = name
+    if not (name and path):
+        raise StartupError(f"--lora-modules takes NAME=PATH, not {module!r}.")
+    return name, path
 
 
 @dataclass(frozen=True, kw_only=True)

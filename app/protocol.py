@@ -11,6 +11,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # in a logit bias, and in stop ids
 NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banned
 MAX_DRAFTS = 4  # for one sequence in one step
+NO_ADAPTER = -1
 NGRAM = "ngram"  # any other value of `speculate` names a draft model
 
 
@@ -62,6 +63,8 @@ class Admission(msgspec.Struct, array_like=True):
     source: list[int] = []  # an encoder's input
     state: list[int] = []  # the blocks of its recurrent state
     split: int = 0  # of a pooled text: where a pair's second text starts, or a prefix ends
+    adapter: int = NO_ADAPTER  # its number among those of `Start`
+    adapter_index: int = NO_ADAPTER  # its place on the device, where it replaces any other
 
 
 class Drafts(msgspec.Struct, array_like=True):
@@ -102,6 +105,7 @@ class Start(msgspec.Struct, tag=True):
     tokenizer_size: int
     rank: int
     rendezvous: str  # a file through which the ranks find each other
+    adapters: dict[str, str] = {}  # their folders, by name
 
 
 class StepPlan(msgspec.Struct, tag=True):

@@ -45,6 +45,11 @@ def launch(monkeypatch):
     ("line", "settings"),
     [
         ("--model a/b -tp 2 --dtype half", {"tensor_parallel_size": 2, "dtype": "float16"}),
+        (
+            "a/b --enable-lora --lora-modules x=c/d y=e --max-loras 2 --max-lora-rank 64",
+            {"enable_lora": True, "lora_modules": ["x=c/d", "y=e"], "max_loras": 2},
+        ),
+        ("a/b --lora-adapters c/d@v2,y=e", {"lora_modules": ["c/d=c/d@v2", "y=e"]}),
         ("a/b --max_model_len=32k --seed -1", {"max_model_len": 32000, "seed": -1}),
         (
             "a/b --max-model-len 1.5K --enforce-eager",
@@ -89,7 +94,7 @@ def test_a_line_sets_what_it_says(launch, line, settings):
 def test_flags_with_no_effect_are_logged_once(launch, caplog):
     line = """--block-size 16 --swap-space 4 --enable-auto-tool-choice --tool-call-parser hermes
     --pipeline-parallel-size 1 --kv-cache-dtype auto --distributed-executor-backend mp
-    --sharded false --enable-expert-parallel --cpu-offload-gb 0 --no-enable-lora
+    --sharded false --enable-expert-parallel --cpu-offload-gb 0 --max-lora-rank 64
     --limit-mm-per-prompt {"image":0} --compilation-config {}"""
     with caplog.at_level("INFO"):
         assert launch("m " + shlex.join(line.split()) + " -O3 -cc.a.b=1") == {"model": "m"}
@@ -106,7 +111,7 @@ def test_missing_features_are_refused_together(launch):
         "--kv-cache-dtype": "fp8",
         "--speculative-config.method": "mtp",
         "--limit-mm-per-prompt.image": "1",
-        "--lora-modules": "a=b c=d",
+        "--lora-target-modules": "q_proj v_proj",
         "--enable-expert-parallel": "-tp 2",
         "--max-logprobs": "21",
         "--quantization": "gguf",

@@ -17,10 +17,11 @@ _VERSION = version("tailrace")
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    """The one model that this server has, under each of its names."""
+    """The one model that this server has, under each of its names, and its adapters."""
     service = service_of(request)
-    names = dict.fromkeys([service.name, *(service.settings.model_alias or ())])
-    return json_response({"object": "list", "data": [_card(service, name) for name in names]})
+    return json_response(
+        {"object": "list", "data": [_card(service, name) for name in service.names]}
+    )
 
 
 @router.get("/v1/models/{model:path}")
@@ -61,11 +62,15 @@ async def server_version() -> Response:
 
 
 def _card(service: Service, name: str) -> Json:
+    served = service.served
+    adapter = served.adapters.get(service.name_of(name))
+    parent = served.base if service.name in served.adapters else service.name
     return {
         "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "tailrace",
-        "root": service.model,
+        "root": str(adapter) if adapter else served.base,
+        "parent": parent if adapter else None,
         "max_model_len": service.info.max_model_len,
     }

@@ -110,6 +110,13 @@ def _media_limits(value: Any) -> dict[str, Any]:
     return _needs(_MEDIA)(any(as_object(value).values()))
 
 
+def _lora_adapters(value: str) -> dict[str, Any]:
+    """In TGI's list, an entry's revision is no part of its name."""
+    entries = [entry.strip() for entry in value.split(",")]
+    named = [each if "=" in each else f"{each.partition('@')[0]}={each}" for each in entries]
+    return {"--lora-modules": named}
+
+
 def _otlp(endpoint: str) -> dict[str, Any]:
     """Both servers export by gRPC, unless a variable says otherwise."""
     url = re.sub(r"^(grpc://|(?!\w+://))", "http://", endpoint)
@@ -176,6 +183,7 @@ _TABLE: dict[str, Rule] = {
         "--served-model-name": names[0],
         **({"--model-alias": names[1:]} if names[1:] else {}),
     },
+    "--lora-adapters=": _lora_adapters,
     "--speculate=": _speculate,
     "--speculative-config=": _speculative_config,
     "--disable-log-requests --disable-uvicorn-access-log": _sets("--log-requests", False),
@@ -215,7 +223,8 @@ _TABLE: dict[str, Rule] = {
     --enable-prompt-tokens-details --enable-server-load-tracking --enable-tokenizer-info-endpoint
     --validation-workers= --waiting-served-ratio= --max-waiting-tokens= --shard-uds-path=
     --master-addr= --master-port= --disable-custom-kernels --enable-prefill-logprobs
-    --usage-stats= --env
+    --usage-stats= --env --max-lora-rank= --max-cpu-loras= --fully-sharded-loras
+    --lora-extra-vocab-size= --specialize-active-lora
     """: _no_effect,
     # Missing, except for the values listed. LaunchLine accepts the first on one rank, and the
     # second on several.
@@ -240,9 +249,9 @@ _TABLE: dict[str, Rule] = {
     "--cpu-offload-gb=": _needs("weights in the host's memory", "0 0.0"),
     "--enable-sleep-mode": _needs("sleep mode"),
     "--scheduling-policy=": _needs("priorities", "fcfs"),
-    """
-    --enable-lora --lora-modules+ --lora-adapters= --max-loras= --max-lora-rank= --max-cpu-loras=
-    """: _needs("adapters"),
+    "--lora-dtype=": _needs("adapters in a type of their own", "auto"),
+    "--lora-target-modules+": _needs("a part of each adapter"),
+    "--default-mm-loras= --enable-tower-connector-lora": _needs("adapters for images and audio"),
     "--limit-mm-per-prompt=": _media_limits,
     """
     --allowed-local-media-path= --allowed-media-domains+ --mm-processor-kwargs= --media-io-kwargs=

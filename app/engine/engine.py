@@ -36,7 +36,12 @@ class Engine:
             ready.num_blocks, ready.block_size, ready.reuses_prefixes, ready.cache_groups
         )
         self.scheduler = Scheduler(
-            cache, settings.max_num_seqs, ready.token_budget, ready.drafter, ready.token_tile
+            cache,
+            settings.max_num_seqs,
+            ready.token_budget,
+            ready.drafter,
+            ready.token_tile,
+            settings.max_loras,
         )
         self.stats = Stats()
         self.recovering = False  # requests queue meanwhile

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -34,10 +34,12 @@ class Supervisor:
         self._first_ready: Ready | None = None
         self._unanswered = self._quiet_ticks = 0
 
-    def load(self, folder: Path, tokenizer_size: int) -> None:
-        self._start = Start(str(folder), self._settings, tokenizer_size, rank=0, rendezvous="")
+    def load(self, folder: Path, tokenizer_size: int, adapters: Mapping[str, Path]) -> None:
+        paths = {name: str(path) for name, path in adapters.items()}
+        self._start = Start(str(folder), self._settings, tokenizer_size, 0, "", paths)
         draft = self._settings.speculate
         folders = [folder, Path(draft)] if draft and draft != NGRAM else [folder]
+        folders += adapters.values()
         self._first_files = {each: self._fingerprint(each) for each in folders}
         self._ranks.load(self._start)
 

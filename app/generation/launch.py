@@ -16,6 +16,7 @@ from ..engine.supervisor import Supervisor
 from ..errors import StartupError
 from ..loading.hub import fetch_model
 from ..loading.sentence_transformers import read_pooling
+from ..loading.served import fetch_served
 from ..progress import ProgressDisplay
 from ..protocol import NGRAM
 from ..text import sandbox
@@ -44,12 +45,20 @@ class Launch:
             self._settings = replace(self._settings, speculate=str(draft))
         self._workers = Supervisor(self._settings, _choose_executor(self._settings))
         try:
-            self._folder = fetch_model(self._model, self._settings)
+            self._served = served = fetch_served(self._model, self._settings)
+            self._folder = served.folder
             self._pooling = read_pooling(self._folder, self._settings)
             if self._pooling and self._settings.speculate:
                 raise StartupError(f"{self._model} writes no text to draft; drop --speculate.")
+            if self._pooling and served.adapters:
+                raise StartupError(
+                    f"{served.base} writes no text, and only models that do take adapters; "
+                    f"merge {next(iter(served.adapters))} into it."
+                )
             self.tokenizer = Tokenizer.load(
-                self._folder, self._settings.trust_remote_code, on_wait=self._load_workers
+                served.tokenizer_folder,
+                self._settings.trust_remote_code,
+                on_wait=self._load_workers,
             )
             self._load_workers(self.tokenizer.size)
             self._defaults = Defaults.read(self._folder, self.tokenizer, self._settings)
@@ -75,7 +84,7 @@ class Launch:
             self._workers.close()
             self._workers = Supervisor(self._settings, _choose_executor(self._settings))
         self._tokenizer_size = tokenizer_size
-        self._workers.load(self._folder, tokenizer_size)
+        self._workers.load(self._folder, tokenizer_size, self._served.adapters)
 
     def _fetch_draft(self) -> Path | None:
         name = self._settings.speculate
@@ -117,7 +126,7 @@ class Launch:
         return Service(
             model=self._model,
             settings=self._settings,
-            folder=self._folder,
+            served=self._served,
             tokenizer=self.tokenizer,
             defaults=self._defaults,
             grammars=self._grammars,

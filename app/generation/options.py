@@ -19,6 +19,7 @@ MAX_BAD_WORDS = 256
 class Options:
     """A route checks each value's own range. None takes the checkpoint's default."""
 
+    model: str | None = None  # a name that `Service.check_model` has passed
     max_tokens: int | None = None
     fallback_max_tokens: int | None = None  # the route's default; None fills the context
     min_tokens: int = 0

@@ -3,7 +3,6 @@
 import dataclasses
 import random
 import time
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -13,7 +12,8 @@ from ..engine.engine import Engine
 from ..errors import RequestError, UnknownModelError, excerpt
 from ..kv_cache.manager import BlockTable
 from ..loading.pooling import PoolingConfig
-from ..protocol import Ready
+from ..loading.served import Served
+from ..protocol import NO_ADAPTER, Ready
 from ..scheduler.sequence import Sequence
 from ..text.constraints import Constraint
 from ..text.detokenizer import Detokenizer
@@ -37,7 +37,7 @@ class Service:
         *,
         model: str,
         settings: EngineSettings,
-        folder: Path,
+        served: Served,
         tokenizer: Tokenizer,
         defaults: Defaults,
         grammars: GrammarCompiler,
@@ -45,9 +45,13 @@ class Service:
         info: Ready,
         engine: Engine,
     ) -> None:
-        self.model, self.settings, self.folder = model, settings, folder
+        self.model, self.settings, self.folder = model, settings, served.folder
         self.name = settings.served_model_name or model
-        self._grammars = grammars
+        self.served, self._grammars = served, grammars
+        self._adapters = {name: number for number, name in enumerate(served.adapters)}
+        self._own_names = self.name, *(settings.model_alias or ())
+        base = [served.base] if self.name in served.adapters else []  # MODEL is an adapter
+        self.names = dict.fromkeys([*self._own_names, *base, *served.adapters])
         self.tokenizer, self.defaults, self.info, self.engine = tokenizer, defaults, info, engine
         self.prompts = PromptEncoder(
             tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
@@ -61,12 +65,17 @@ class Service:
         self.created = int(time.time())
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in (self.name, *(self.settings.model_alias or ())):
+        if name and name not in self.names:
+            others = ", and those that /v1/models lists" * bool(self._adapters)
             raise UnknownModelError(
-                f"The model {excerpt(name)} does not exist; this server has {self.name!r}.",
+                f"The model {excerpt(name)} does not exist; this server has {self.name!r}{others}.",
                 "model",
                 "model_not_found",
             )
+
+    def name_of(self, model: str | None) -> str:
+        """The name that a reply gives, to a request that asked for this one."""
+        return model if model and model not in self._own_names else self.name
 
     def check_options(self, options: Options, prompt_count: int) -> None:
         """Cheap, so a route can call it before it tokenizes."""
@@ -114,6 +123,7 @@ class Service:
         generation = Generation(self.engine, self.wakeups, options, prompts)
         skipped, grammar = options.skipped_ids(self.tokenizer), options.grammar
         endings = grammar and Endings.of(options, self.defaults.eos_ids)
+        adapter = self._adapters.get(self.name_of(options.model), NO_ADAPTER)
         for prompt in prompts:
             start = self.info.decoder_start
             source, tokens = (
@@ -136,6 +146,7 @@ class Service:
                     prompt_logprobs=[] if options.prompt_logprobs else None,
                     constrained=bool(grammar or limits),
                     source=source,
+                    adapter=adapter,
                 )
                 detokenizer = Detokenizer(self.tokenizer, skipped, starts_text)
                 index = len(generation.choices)

@@ -42,10 +42,10 @@ _COMPARED_VALUES = 1024
 class Checkpoint:
     def __init__(self, folder: Path, weights: Path | None = None) -> None:
         """`weights` is a weight file or an index, by default the one that transformers picks."""
-        if (folder / ADAPTER_FILE).exists():
+        if not weights and (folder / ADAPTER_FILE).exists():
             raise StartupError(
-                f"{folder} holds {ADAPTER_FILE}, and Tailrace does not apply adapters; merge it "
-                "into the weights, or move it away to serve them as they are."
+                f"{folder} holds {ADAPTER_FILE} beside a model, which may have it merged already; "
+                "move the adapter to a folder of its own, and give that to --lora-modules."
             )
         weights = weights or find_weights(folder)
         # A pickled file opens whole. Two stay open, since a layer may straddle two shards.

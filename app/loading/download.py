@@ -19,8 +19,10 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..errors import StartupError
-from .files import choose_weights, find_weights, read_weight_map, weight_files
+from .files import ADAPTER_FILE, choose_weights, find_weights, read_weight_map, weight_files
 from .redact import redacted
+
+_CONFIGS = "config.json", ADAPTER_FILE
 
 
 def main() -> None:
@@ -87,7 +89,7 @@ def _download(model: str, revision: str, patterns: list[str], cached: Path | Non
     wanted = {name for name in offered if _matches(name, patterns)}
     is_index = bool(weights and weights.endswith(".json"))
     download(wanted | {weights} if weights and is_index else wanted, "settings")
-    if weights and "config.json" in offered:
+    if weights and offered.intersection(_CONFIGS):
         download(set(read_weight_map(folder / weights).values()) or {weights}, "weights")
         if revision != commit and folder != cached:
             _point_branch(_repository(model) / "refs" / revision, commit)
@@ -114,8 +116,8 @@ def _repository(model: str) -> Path:
 
 def _cached_folder(model: str, revision: str) -> Path | None:
     """If it is whole."""
-    config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-    if not isinstance(config, str):
+    found = (hub.try_to_load_from_cache(model, name, revision=revision) for name in _CONFIGS)
+    if not (config := next((path for path in found if isinstance(path, str)), None)):
         return None
     folder = Path(config).parent.absolute()
     try:

@@ -17,6 +17,7 @@ QUANTIZER_FILES = {
     "hf_quant_config.json": "modelopt",
 }
 ADAPTER_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # sentence-transformers' settings, and the modules that follow the transformer.
 POOLING_FILES = (
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
@@ -40,7 +41,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 def choose_weights(names: Collection[str]) -> str | None:
     """Of a folder's files, the one that holds the weights, or their index."""
-    for name in WEIGHT_FILES:
+    for name in ADAPTER_WEIGHTS * (ADAPTER_FILE in names) + WEIGHT_FILES:
         for candidate in (name, name + INDEX_SUFFIX):
             if candidate in names:
                 return candidate

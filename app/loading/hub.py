@@ -37,12 +37,21 @@ _BOOTSTRAP = (
 
 
 def fetch_model(model: str, settings: EngineSettings) -> Path:
+    check_model_folder(model, folder := fetch_folder(model, settings))
+    return folder
+
+
+def fetch_folder(model: str, settings: EngineSettings) -> Path:
+    """A model's, or an adapter's."""
     path = Path(model).expanduser()
     if path.is_file():
         raise StartupError(f"{model} is a file; give the folder that holds config.json.")
-    folder = path.absolute() if path.is_dir() else _download(model, settings)
+    return path.absolute() if path.is_dir() else _download(model, settings)
+
+
+def check_model_folder(model: str, folder: Path) -> None:
     if (folder / "config.json").exists():
-        return folder
+        return
     if (folder / ADAPTER_FILE).exists():
         raise StartupError(f"{model} is an adapter ({ADAPTER_FILE}); merge it into its base model.")
     raise StartupError(f"{model} has no config.json, so it is not a transformers checkpoint.")

@@ -15,6 +15,7 @@ from ..protocol import Progress
 from ..sharding.group import Group
 from ..sharding.layers import Linear, Outputs, ParallelEmbedding, ParallelVocabulary, Projection
 from ..sharding.partition import vocabulary_share
+from .adapters import AdapterLoader
 from .checkpoint import Checkpoint
 from .experts import ExpertLayout, ExpertLoader, kept_dtype
 from .quant.integers import awq_activation_scales
@@ -37,6 +38,7 @@ class Weights:
     ) -> None:
         self.ops, self.group = ops, group
         self.bytes = 0
+        self.adapters: AdapterLoader | None = None  # set it before any layer is built
         self._checkpoint, self._report, self._prefix = checkpoint, report, prefix
         self._scheme = scheme or Scheme()
 
@@ -59,6 +61,8 @@ class Weights:
         """The checkpoint may hold this module, though the model has no use for it."""
         unread = self._checkpoint.unread
         unread -= {name for name in unread if f".{module}." in f".{name}"}
+        if self.adapters:
+            self.adapters.skip(module)
 
     def matrix(self, projection: Projection) -> Tensor:
         """[output, input], still on disk."""
@@ -110,7 +114,19 @@ class Weights:
             for start, stop in pairwise([0, *breaks, len(matrices)])
         ]
         linear = linears[0] if len(linears) == 1 else partial(_side_by_side, linears)
+        if self.adapters:
+            linear = self.adapters.adapt(linear, outputs, inputs)
         return self._with_input_scales(linear, outputs[0][0], inputs)
+
+    def per_head_linear(
+        self, projection: Projection, matrix: Tensor, heads: list[range], transposed: bool = False
+    ) -> Linear:
+        """Each head has some outputs of the projection's `matrix`, or their transpose."""
+        weight = torch.stack([matrix[head.start : head.stop] for head in heads])
+        linear = self.ops.per_head_linear(self.load_matrix(weight.mT if transposed else weight))
+        if self.adapters:
+            return self.adapters.adapt_per_head(linear, projection, heads, transposed)
+        return linear
 
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, tied: bool
@@ -130,7 +146,17 @@ class Weights:
         linear = self.ops.linear(untied[0], None) if untied else None
         if packed_head:
             linear = self._linear([packed_head.select(cut).padded(len(rows))], [])
-        return self.ops.vocabulary(self.group, size, table, linear)
+        vocabulary = self.ops.vocabulary(self.group, size, table, linear)
+        if adapters := self.adapters:
+            adapters.check_base(embedding, self._stored(names[0], size, width))
+            for module, name in (embedding, names[0]), (head, names[-1]):
+                adapters.check_copies(module, self._stored(name, size, width))
+            outputs = [(Projection(head, size, width), rows)]
+            vocabulary.head = adapters.adapt(vocabulary.head, outputs, range(width))
+            if adapters.adapts_embedding:
+                outputs = [(Projection(embedding, width, size), range(width))]
+                vocabulary.shard = adapters.adapt(vocabulary.shard, outputs, rows, lookup=True)
+        return vocabulary
 
     def embedding(self, name: str, size: int, width: int) -> ParallelEmbedding:
         """A table that has no head."""

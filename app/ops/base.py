@@ -17,6 +17,7 @@ from torch import Tensor
 from ..sharding.group import Group
 from ..sharding.layers import Linear, ParallelVocabulary
 from .experts import ExpertActivation, ExpertMatrices, Experts, Router
+from .lora import Lora
 from .quantized import Quantized
 from .recurrent import Recurrence, StateShape
 
@@ -188,6 +189,9 @@ class Ops(ABC):
     ) -> Experts:
         """Build a mixture of gated MLPs. The outputs of `gate_up` are [all gates | all ups]."""
         raise NotImplementedError
+
+    @abstractmethod
+    def lora(self) -> Lora: ...
 
     def vocabulary(
         self, group: Group, size: int, table: Tensor, head: Linear | None

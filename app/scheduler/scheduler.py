@@ -4,12 +4,22 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 from typing import Literal
 
 from ..kv_cache.manager import CacheManager
-from ..protocol import NO_TOKEN, Admission, Drafter, Logprobs, StepPlan, StepResult, Verdict
+from ..protocol import (
+    NO_ADAPTER,
+    NO_TOKEN,
+    Admission,
+    Drafter,
+    Logprobs,
+    StepPlan,
+    StepResult,
+    Verdict,
+)
+from .adapters import AdapterPool
 from .drafting import DraftPolicy
 from .sequence import NOT_RUNNING, Sequence
 
@@ -18,6 +28,7 @@ Confirmed = tuple[Sequence, int, Logprobs | None, FinishReason | None]
 
 # Cached tokens cost no budget, but are still hashed and sent, which holds up the event loop.
 MAX_ADMITTED_TOKENS = 2**18
+MAX_PASSED = 256  # how far to look past a sequence that waits for its adapter
 
 _priority = attrgetter("priority")
 
@@ -45,8 +56,9 @@ class Scheduler:
         token_budget: int,
         drafter: Drafter | None = None,
         token_tile: int = 1,
+        max_adapters: int = 1,
     ) -> None:
-        self.cache = cache
+        self.cache, self._adapters = cache, AdapterPool(max_adapters)
         self.token_budget, self.token_tile = token_budget, token_tile
         self.running: list[Sequence] = []  # both by priority
         self.waiting: list[Sequence] = []
@@ -163,14 +175,21 @@ class Scheduler:
         if not (running and waiting) or waiting[0].priority > running[-1].priority:
             return
         is_full = self.out_of_room or not self.free_indices or len(running) >= self.token_budget
-        if is_full and not self.isolated:
+        newcomer = is_full and not self.isolated and self._next_to_admit()
+        if newcomer and newcomer.priority < running[-1].priority:
             self.preemptions += 1
             self._requeue_last()
+
+    def _next_to_admit(self) -> Sequence | None:
+        if self._adapters.has_room(self.waiting[0].adapter):
+            return self.waiting[0]
+        return self._adapters.may_pass(islice(self.waiting, MAX_PASSED))
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         encoder_budget, admitted_tokens = self.token_budget, 0
         while budget and self.waiting and self.free_indices:
-            seq = self.isolated or self.waiting[0]
+            if not (seq := self.isolated or self._next_to_admit()):
+                return
             encoder_budget -= len(seq.source)  # a source is encoded whole, in a pass of its own
             if seq.finished or seq.seq_index != NOT_RUNNING:  # the isolated one
                 return
@@ -213,6 +232,9 @@ class Scheduler:
             seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source, split=seq.split
         )
         plan.admissions.append(admission)
+        if seq.adapter != NO_ADAPTER:
+            admission.adapter = seq.adapter
+            admission.adapter_index = self._adapters.hold(seq.adapter)
         if state := table.state:
             admission.state = state.blocks
             if cached:
@@ -309,6 +331,8 @@ class Scheduler:
     def _evict(self, seq: Sequence) -> None:
         self.cache.publish(seq.table, seq.tokens, seq.computed)
         self.cache.release(seq.table)
+        if seq.adapter != NO_ADAPTER:
+            self._adapters.release(seq.adapter)
         _remove(self.running, seq)
         self.free_indices.append(seq.seq_index)
         seq.seq_index, seq.computed, seq.fast_decode_until = NOT_RUNNING, 0, 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..kv_cache.manager import BlockTable
-from ..protocol import Logprobs, Sampling
+from ..protocol import NO_ADAPTER, Logprobs, Sampling
 from .acceptance import Acceptance
 from .ngram import NgramIndex
 
@@ -21,6 +21,7 @@ class Sequence:
     source: list[int] = field(default_factory=list)  # an encoder's input; `tokens` is the decoder's
     whole: bool = False  # its prompt is never cut into chunks
     split: int = 0  # see Admission
+    adapter: int = NO_ADAPTER
 
     prompt_len: int = field(init=False)
     final_len: int = field(init=False)
@@ -39,6 +40,8 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
         self.final_len = self.prompt_len + max(self.max_tokens, 1)
+        if self.adapter != NO_ADAPTER:  # a request's own salt is UTF-8, which has no such byte
+            self.table.salt = b"\xff%d:%b" % (self.adapter, self.table.salt)
 
     @property
     def lacks_prompt_logprobs(self) -> bool:

@@ -50,15 +50,15 @@ class ParallelEmbedding:
     """Split by token."""
 
     def __init__(self, group: Group, size: int, embedding: Callable[[Tensor], Tensor]) -> None:
-        self._group, self._embedding = group, embedding
+        self._group, self.shard = group, embedding
         self._rows = vocabulary_share(size, group.size, group.rank)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:
-            return self._embedding(token_ids)
+            return self.shard(token_ids)
         local = token_ids - self._rows.start
         nearest = local.clamp(0, len(self._rows) - 1)
-        vectors = self._embedding(nearest)
+        vectors = self.shard(nearest)
         return self._group.sum(vectors.masked_fill_((local != nearest)[:, None], 0))
 
 
@@ -69,7 +69,7 @@ class ParallelVocabulary(ParallelEmbedding):
         self, group: Group, size: int, embedding: Callable[[Tensor], Tensor], head: Linear
     ) -> None:
         super().__init__(group, size, embedding)
-        self._size, self._head = size, head
+        self._size, self.head = size, head
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._group.gather_columns(self._head(hidden))[:, : self._size]
+        return self._group.gather_columns(self.head(hidden))[:, : self._size]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..config import EngineSettings
 from ..errors import StartupError
+from ..loading.adapters import AdapterLoader
 from ..loading.checkpoint import Checkpoint, read_config
 from ..loading.quant.scheme import choose_scheme
 from ..loading.unread import check_unread
@@ -16,6 +17,7 @@ from ..models.spec import ModelSpec, T5Spec
 from ..models.t5 import T5
 from ..ops.base import Limits
 from ..protocol import NGRAM, Progress, Start
+from .adapters import Adapters
 from .device import check_dtype, choose_limits
 from .runner import Runner
 from .speculation.costs import describe_drafter
@@ -27,10 +29,16 @@ def native_runner(
     """Returns the runner, and the size of its weights in bytes."""
     ops, tokenizer_size = weights.ops, min(start.tokenizer_size, spec.vocab_size)
     limits = choose_limits(start.settings, ops.device, spec.max_positions, spec.extrapolates)
+    if start.adapters:  # T5 has three embeddings in transformers, and only one here
+        weights.adapters = AdapterLoader(
+            start.adapters, ops, spec.prefix, isinstance(spec, ModelSpec)
+        )
     if isinstance(spec, ModelSpec):
         return _decoder_runner(start.settings, spec, weights, limits, tokenizer_size, report)
     limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
-    return Runner(T5(spec, weights), ops, limits, tokenizer_size), weights.bytes
+    model = T5(spec, weights)
+    adapters = _finish_adapters(start.settings, weights, limits)
+    return Runner(model, ops, limits, tokenizer_size, adapters=adapters), weights.bytes
 
 
 def _decoder_runner(
@@ -44,21 +52,29 @@ def _decoder_runner(
     ops, group, speculate = weights.ops, weights.group, settings.speculate
     if speculate and limits.tokens < 2:
         raise StartupError("--speculate needs a --max-num-batched-tokens of at least 2.")
-    if not speculate or speculate == NGRAM:
-        model = DeferredLastLayer(Decoder(spec, weights, limits.context))
-        if not speculate:
-            return Runner(model, ops, limits, tokenizer_size, group=group), weights.bytes
-        drafter = describe_drafter(ops.device, limits, limits.context)
-        return Runner(model, ops, limits, tokenizer_size, drafter, group=group), weights.bytes
-    # The small one first, so that a wrong choice is refused in seconds.
-    try:
-        draft, reach, size = _load_draft(Path(speculate), weights, limits, tokenizer_size, report)
-    except StartupError as error:
-        raise StartupError(f"The draft model is unusable: {error}") from None
+    draft, reach, size = None, limits.context, 0
+    if speculate and speculate != NGRAM:
+        try:  # the small one first, so that a wrong choice is refused in seconds
+            draft, reach, size = _load_draft(
+                Path(speculate), weights, limits, tokenizer_size, report
+            )
+        except StartupError as error:
+            raise StartupError(f"The draft model is unusable: {error}") from None
     model = DeferredLastLayer(Decoder(spec, weights, limits.context))
-    drafter = describe_drafter(ops.device, limits, reach, size / weights.bytes)
-    runner = Runner(model, ops, limits, tokenizer_size, drafter, draft, group)
+    drafter = (
+        describe_drafter(ops.device, limits, reach, size / weights.bytes) if speculate else None
+    )
+    adapters = _finish_adapters(settings, weights, limits)
+    runner = Runner(model, ops, limits, tokenizer_size, drafter, draft, group, adapters)
     return runner, weights.bytes + size
+
+
+def _finish_adapters(settings: EngineSettings, weights: Weights, limits: Limits) -> Adapters | None:
+    if not (loader := weights.adapters):
+        return None
+    adapters = Adapters(loader.lora, loader.finish(), settings.max_loras, limits)
+    weights.bytes += adapters.bytes
+    return adapters
 
 
 def _load_draft(

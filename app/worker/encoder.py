@@ -10,6 +10,7 @@ from ..models.batch import Batch, Chunks, LayerCache
 from ..models.t5 import T5
 from ..ops.base import Limits, Ops
 from ..protocol import Progress, StepPlan
+from .adapters import Adapters
 from .graphs import GraphRunner
 from .paged_model import PagedModel, Prepared
 from .tables import SequenceTable, TableView, TokenTable
@@ -17,9 +18,15 @@ from .tables import SequenceTable, TableView, TokenTable
 
 class Encoder:
     def __init__(
-        self, model: T5, decoder: PagedModel, ops: Ops, limits: Limits, table: SequenceTable
+        self,
+        model: T5,
+        decoder: PagedModel,
+        ops: Ops,
+        limits: Limits,
+        table: SequenceTable,
+        adapters: Adapters | None,
     ) -> None:
-        self.decoder_start = model.decoder_start
+        self.decoder_start, self._adapters = model.decoder_start, adapters
         self._model, self._decoder, self._ops = model, decoder, ops
         self._sources = TokenTable(ops, limits, table.block_tables[-1:])
         self._lengths = np.zeros(limits.sequences, np.int32)
@@ -51,6 +58,8 @@ class Encoder:
         chunks = Chunks(seq_indices, [0] * len(sources), lengths)
         (packing,) = self._sources.pack(chunks, [TableView()])
         self._attention.plan(packing.spans)
+        if self._adapters:
+            self._adapters.plan_forward(packing.seq_indices)
         cells, positions = self._sources.cells(packing), packing.spans.positions
         self._graphs({"cells": cells, "positions": positions, "slots": packing.slots})
 

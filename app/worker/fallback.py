@@ -37,6 +37,11 @@ def load_fallback(
             f"{model_type!r} models run through transformers, on one rank; "
             "drop --tensor-parallel-size."
         )
+    if start.adapters:
+        raise StartupError(
+            f"{model_type!r} models run through transformers, without adapters; "
+            f"merge {next(iter(start.adapters))} into its base model."
+        )
     model = load_pretrained(start, config, ops, scheme)
     text = model.config.get_text_config()
     length = next((n for key in _LENGTH_KEYS if (n := getattr(text, key, None) or 0) > 0), None)

@@ -14,6 +14,7 @@ from ..models.t5 import T5
 from ..ops.base import Ints, Limits, Ops
 from ..protocol import MAX_DRAFTS, CacheGroup, Drafter, Progress, StepPlan, StepResult
 from ..sharding.group import Group
+from .adapters import Adapters
 from .encoder import Encoder
 from .graphs import Buckets
 from .paged_model import PagedModel
@@ -44,10 +45,11 @@ class Runner:
         drafter: Drafter | None = None,
         draft_model: Model | None = None,
         group: Group | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         """With a `drafter`, drafts come from the `draft_model` or else from the plans."""
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
-        self.drafter = drafter
+        self.drafter, self._adapters = drafter, adapters
         group, has_encoder = group or Group(), model.has_encoder
         # A draft model shares the block tables, and may have to catch up from any position.
         # Beside states, the blocks that a window has left could hold anything.
@@ -61,12 +63,13 @@ class Runner:
         wide = replace(limits, sequences=max(limits.sequences, drafts))
         self._model = PagedModel(model, ops, wide, table, grouping, MAX_DRAFTS if drafter else 0)
         draws = Buckets(max(limits.sequences, SCORED_TOKENS), ops.pads_rows)
-        self._sampler = Sampler(model.logits, ops, table, draws, tokenizer_size)
+        plan_head = adapters.plan_logits if adapters else None
+        self._sampler = Sampler(model.logits, ops, table, draws, tokenizer_size, plan_head)
         self.token_counts = sorted({*self._model.buckets.sizes, *draws.sizes})  # that matmuls see
 
         self.encoder = None
         if isinstance(model, T5):
-            self.encoder = Encoder(model, self._model, ops, limits, table)
+            self.encoder = Encoder(model, self._model, ops, limits, table, adapters)
         self._proposer: Proposer | None = None
         self._draft_states = None
         if draft_model:
@@ -107,6 +110,8 @@ class Runner:
         if self._draft_states:  # a draft model lags, so its snapshots would be of other tokens
             self._draft_states.update(plan, copies=False)
         self.table.update(plan)
+        if self._adapters:
+            self._adapters.update(plan)
         if self._verifier:
             plan, drafted, step = self._verifier.prepare(plan)
         else:
@@ -114,6 +119,8 @@ class Runner:
             drafted, step = [], self._model.prepare(chunks)
         if self.encoder:
             self.encoder.run(plan, step)
+        if self._adapters:
+            self._adapters.plan_forward(step.packings[0].seq_indices)
         bounds = self._model.model.hidden_bounds(step.chunks, step.packings[0].spans.cu_seqlens)
         return Forward(plan, self._model.run(step), bounds, drafted)
 

@@ -51,8 +51,13 @@ class Sampler:
         table: SequenceTable,
         buckets: Buckets,
         limit: int,
+        plan_head: Callable[[Ints], None] | None = None,
     ) -> None:
-        """Only ids below `limit` are real tokens; an embedding may have spare rows."""
+        """Only ids below `limit` are real tokens; an embedding may have spare rows.
+
+        `plan_head` is told which hidden states the head gets next.
+        """
+        self._plan_head = plan_head
         self._head, self._ops, self._table = head, ops, table
         self._buckets, self._limit = buckets, limit
         room = (_DRAW_FIELDS + 2) * aligned(buckets.largest)
@@ -133,6 +138,8 @@ class Sampler:
         inputs[-2:, :count] = cells, sources
         inputs[-2, count:] = self._table.spare_cell
         self._ops.upload(inputs.ravel(), self._inputs)
+        if self._plan_head:
+            self._plan_head(sources)
         tokens, logits = self._graphs.replay(size) or self._run(hidden, size)
         return (tokens, logits) if count == size else (tokens[:count], logits[:count])
 

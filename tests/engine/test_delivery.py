@@ -22,6 +22,7 @@ from tailrace.generation.defaults import Defaults
 from tailrace.generation.options import Options
 from tailrace.generation.prompts import Prompt
 from tailrace.generation.service import Service
+from tailrace.loading.served import Served
 from tailrace.protocol import NO_TOKEN, Ready, StepResult
 from tailrace.text.tokenizer import Tokenizer
 
@@ -47,7 +48,7 @@ class Rig:
         self.service = Service(
             model="m",
             settings=settings,
-            folder=None,
+            served=Served("m", None, {}, None),
             tokenizer=tokenizer,
             defaults=Defaults(dict.fromkeys(SAMPLING, 1), None, frozenset([STOP]), None),
             grammars=None,

@@ -11,7 +11,7 @@ import pytest
 
 from tailrace.config import EngineSettings
 from tailrace.errors import StartupError
-from tailrace.loading.hub import fetch_model
+from tailrace.loading.hub import fetch_folder, fetch_model
 from tests.support.hub import Hub
 from tests.support.server import wait_until
 
@@ -41,6 +41,14 @@ def hub(tmp_path, monkeypatch):
 
 def fetch():
     return fetch_model("some/model", EngineSettings())
+
+
+def test_an_adapter_comes_with_its_weights_and_then_from_the_cache(hub, monkeypatch):
+    files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"}
+    hub.push(files | {"adapter_model.bin": b"2", "optimizer.pt": b"3"})
+    assert contents(folder := fetch_folder("some/adapter", EngineSettings())) == files
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert fetch_folder("some/adapter", EngineSettings()) == folder
 
 
 def contents(folder):

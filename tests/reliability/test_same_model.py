@@ -41,10 +41,10 @@ class ScriptedRanks(Ranks):
     async def _report_loss(self, rank): ...
 
 
-def start_and_restart(ranks, folder, between=lambda: None, **settings):
+def start_and_restart(ranks, folder, between=lambda: None, adapters=(), **settings):
     async def run():
         supervisor = Supervisor(EngineSettings(tensor_parallel_size=2, **settings), ranks)
-        supervisor.load(folder, 1)
+        supervisor.load(folder, 1, dict(adapters))
         await supervisor.wait_until_ready(lambda _: None)
         await supervisor.restart()
         between()
@@ -84,6 +84,14 @@ def test_a_draft_model_that_was_saved_over(tiny_folder, folder):
             lambda: change_one_weight(folder),
             speculate=str(folder),
         )
+
+
+def test_an_adapter_that_was_saved_over(tiny_folder, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (weights := tmp_path / "adapter_model.safetensors").write_text("old")
+    ranks, adapters = ScriptedRanks(H100, H100), {"a": tmp_path}
+    with pytest.raises(EngineError, match=r"adapter_model\.safetensors has changed"):
+        start_and_restart(ranks, tiny_folder, lambda: weights.write_text("new"), adapters)
 
 
 def test_weights_that_change_during_a_load_and_keep_their_date(folder):

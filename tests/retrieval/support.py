@@ -13,6 +13,7 @@ from tailrace.api.retrieval.scores import ScoreRequest
 from tailrace.generation.defaults import Defaults
 from tailrace.generation.service import Service
 from tailrace.loading.sentence_transformers import read_pooling
+from tailrace.loading.served import Served
 from tailrace.text.tokenizer import Tokenizer
 from tests.retrieval.checkpoints import WIDTH, save_model
 from tests.retrieval.engine import serve
@@ -41,7 +42,7 @@ class Pooled:
         self.service = Service(
             model="tiny",
             settings=engine.settings,
-            folder=folder,
+            served=Served("tiny", folder, {}, folder),
             tokenizer=tokenizer,
             defaults=Defaults({}, None, frozenset(), None),
             grammars=None,

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tailrace.config import EngineSettings
 from tailrace.engine.engine import Engine
 from tailrace.engine.listener import Listener
-from tailrace.protocol import Sampling, Start
+from tailrace.protocol import NO_ADAPTER, Sampling, Start
 from tailrace.scheduler.sequence import Sequence
 from tailrace.worker.startup import load_runner
 
@@ -61,9 +61,10 @@ class _Listener(Listener):
 
 class Offline:
     @torch.inference_mode()
-    def __init__(self, folder, rank=0, rendezvous="", **settings):
+    def __init__(self, folder, rank=0, rendezvous="", adapters=(), **settings):
         self.settings = EngineSettings(**{"device": "cpu"} | settings)
-        start = Start(str(folder), self.settings, 2**30, rank, rendezvous)
+        paths = {f"a{number}": str(path) for number, path in enumerate(adapters)}
+        start = Start(str(folder), self.settings, 2**30, rank, rendezvous, paths)
         self.runner, self.ready = load_runner(start, lambda _: None)
         self._workers = _Workers(self.runner)
         self.reset()
@@ -84,14 +85,14 @@ class Offline:
 
     @torch.inference_mode()
     def run_each(self, requests, max_tokens, score=False):
-        """Each request is a prompt and its sampling settings."""
+        """Each request is a prompt and its sampling settings, among which may be an `adapter`."""
         sequences, start = [], self.ready.decoder_start
         for prompt, sampling in requests:
             source, tokens = ([], list(prompt)) if start is None else (prompt, [start])
-            settings, scores = Sampling(**{"logprobs": 2} | sampling), [] if score else None
-            sequences.append(
-                Sequence(tokens, max_tokens, settings, prompt_logprobs=scores, source=source)
-            )
+            sampling = {"logprobs": 2} | sampling
+            own = {"adapter": sampling.pop("adapter", NO_ADAPTER), "source": source}
+            settings, scores = Sampling(**sampling), [] if score else None
+            sequences.append(Sequence(tokens, max_tokens, settings, prompt_logprobs=scores, **own))
         outputs = asyncio.run(self._serve(sequences))
         for seq, output in zip(sequences, outputs, strict=True):
             output.prompt_logprobs, output.cached_tokens = seq.prompt_logprobs, seq.cached_tokens

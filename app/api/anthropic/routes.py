@@ -30,7 +30,8 @@ async def create_message(request: Request) -> Response:
         if is_overflow(error):
             raise await _too_long(request, conversation) from None
         raise
-    reply = Reply(chat, generation, service_of(request).name, body.thinking.display != "omitted")
+    name = service_of(request).name_of(body.model)
+    reply = Reply(chat, generation, name, body.thinking.display != "omitted")
     if body.stream:
         return EventStream(generation, reply.stream())
     return json_response(await reply.whole())

@@ -45,7 +45,7 @@ class ChatRequest(GenerationRequest, ConversationFields):
     def envelope(self, service: Service, generation: Generation) -> Envelope:
         render = self.renderer(service, self._chat)
         kind = "chat.completion.chunk" if self.stream else "chat.completion"
-        return ChatEnvelope(generation, kind, service.name, render)
+        return ChatEnvelope(generation, kind, service.name_of(self.model), render)
 
     def renderer(self, service: Service, chat: Chat) -> MessageRenderer:
         return MessageRenderer(

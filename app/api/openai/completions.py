@@ -67,7 +67,7 @@ class CompletionRequest(GenerationRequest):
 
     def envelope(self, service: Service, generation: Generation) -> Envelope:
         render = ChoiceRenderer(self, service.tokenizer)
-        return Envelope(generation, "cmpl", "text_completion", service.name, render)
+        return Envelope(generation, "cmpl", "text_completion", service.name_of(self.model), render)
 
     def _prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):

@@ -105,6 +105,7 @@ class SamplingFields(Schema):
     ) -> Options:
         """The arguments are what differs from route to route."""
         return Options(
+            model=self.model,
             max_tokens=max_tokens,
             fallback_max_tokens=fallback_max_tokens,
             min_tokens=self.min_tokens,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from ...errors import RequestError
+from ...errors import RequestError, excerpt
 from ...generation.options import Options
 from ...generation.prompts import Prompt, Truncation
 from ...generation.service import Service
@@ -53,6 +53,7 @@ class Parameters(Schema):
     truncate: Positive | None = None
     truncation_side: Side = "left"
     cache_salt: Salt = ""
+    adapter_id: str | None = None
     grammar: TgiGrammar | None = None
     return_full_text: bool = False
     details: bool = False
@@ -60,7 +61,7 @@ class Parameters(Schema):
     top_n_tokens: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
     unsupported = (
-        *("adapter_id", "stop_sequences", "watermark"),
+        *("stop_sequences", "watermark"),
         # The names that transformers and OpenAI's routes have, and TGI has not.
         *("allowed_token_ids", "bad_words", "ignore_eos", "logit_bias", "max_tokens", "min_p"),
         *("min_new_tokens", "min_tokens", "n", "no_repeat_ngram_size", "num_beams"),
@@ -91,6 +92,9 @@ class TgiRequest(Schema):
             raise RequestError("decoder_input_details cannot be streamed.", "decoder_input_details")
         if len({self.cache_salt, given.cache_salt} - {""}) > 1:
             raise RequestError("cache_salt is given twice, with two values.", "cache_salt")
+        if given.adapter_id and given.adapter_id not in service.names:
+            problem = f"There is no adapter {excerpt(given.adapter_id)}; /v1/models lists them."
+            raise RequestError(problem, "adapter_id")
         temperature = given.temperature if given.samples else 0.0
         if temperature is None:
             temperature = service.defaults.sampling["temperature"] or 1.0
@@ -98,6 +102,7 @@ class TgiRequest(Schema):
             given.seed = service.seeds.getrandbits(53)  # exact in JavaScript too
         scored = stream or given.details or given.decoder_input_details or given.best_of > 1
         options = Options(
+            model=given.adapter_id,
             max_tokens=given.max_new_tokens,
             fallback_max_tokens=_DEFAULT_NEW_TOKENS,
             n=given.best_of,  # the details list the others too

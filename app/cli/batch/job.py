@@ -12,18 +12,21 @@ import msgspec
 from ...config import EngineSettings
 from ...errors import TailraceError
 from ...loading.fingerprint import sampled_digest
-from ...loading.hub import SETTINGS_FILES, fetch_model
+from ...loading.hub import SETTINGS_FILES
+from ...loading.served import fetch_served
 
 # These choose where and how fast a job runs, or let a failed line pass, so a rerun may change
 # them. Every other setting counts as a change to the answers.
 _FREE_SETTINGS = {
     "attention",
     "device",
+    "enable_lora",
     "enable_prefix_caching",
     "enforce_eager",
     "executor",
     "gpu_memory_utilization",
     "kv_cache_tokens",
+    "max_loras",
     "max_model_len",
     "max_num_batched_tokens",
     "max_num_seqs",
@@ -54,8 +57,9 @@ class Job(NamedTuple):
     def of(
         cls, lines: dict[int, bytes], model: str, settings: EngineSettings, sampling: dict[str, Any]
     ) -> Self:
-        folder = fetch_model(model, settings)
-        name = folder.resolve() if Path(model).expanduser().is_dir() else model
+        served = fetch_served(model, settings)
+        folders = served.folder, *served.adapters.values()
+        name = path.resolve() if (path := Path(model).expanduser()).is_dir() else model
         flags = {key: value for key, value in sampling.items() if value is not None} | {
             field.name: value
             for field in dataclasses.fields(settings)
@@ -65,7 +69,7 @@ class Job(NamedTuple):
         try:
             for flag, path in _named_files(settings).items():
                 flags[flag] = sampled_digest(path, _SAMPLES)
-            files = sorted({file for pattern in _MODEL_FILES for file in folder.glob(pattern)})
+            files = [file for folder in folders for file in _model_files(folder)]
             contents = [sampled_digest(f, _SAMPLES).encode() for f in files if f.is_file()]
         except OSError as error:
             raise TailraceError(f"Cannot read {error.filename}: {error.strerror}.") from None
@@ -89,6 +93,10 @@ def _named_files(settings: EngineSettings) -> dict[str, Path]:
         names["generation_config"] = f"{settings.generation_config}/generation_config.json"
     paths = {flag: os.path.expanduser(name) for flag, name in names.items()}
     return {flag: Path(path) for flag, path in paths.items() if os.path.isfile(path)}
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return sorted({file for pattern in _MODEL_FILES for file in folder.glob(pattern)})
 
 
 def _digest(pieces: Iterable[bytes]) -> str:

@@ -46,12 +46,13 @@ class LatentAttention:
             self._query_norm = weights.norm(f"{path}.q_a_layernorm", rank, _NORM_EPS)
             self._expand_queries = column_parallel(weights, [queries])
 
-        outputs = spec.heads * (spec.plain_dim + spec.value_dim)
-        expansion = weights.unquantized(Projection(f"{path}.kv_b_proj", outputs, spec.latent))
-        by_head = expansion.unflatten(0, (spec.heads, -1))[heads.start : heads.stop]
-        keys, values = by_head.tensor_split([spec.plain_dim], 1)
-        self._absorb = self._ops.per_head_linear(weights.load_matrix(keys.mT))
-        self._expand_values = self._ops.per_head_linear(weights.load_matrix(values))
+        size = spec.plain_dim + spec.value_dim
+        expansion = Projection(f"{path}.kv_b_proj", spec.heads * size, spec.latent)
+        matrix, starts = weights.unquantized(expansion), [head * size for head in heads]
+        keys = [range(start, start + spec.plain_dim) for start in starts]
+        values = [range(start + spec.plain_dim, start + size) for start in starts]
+        self._absorb = weights.per_head_linear(expansion, matrix, keys, transposed=True)
+        self._expand_values = weights.per_head_linear(expansion, matrix, values)
         out = Projection(f"{path}.o_proj", width, spec.heads * spec.value_dim, spec.bias)
         self.out = row_parallel(weights, group, out, scaled(heads, spec.value_dim))
 

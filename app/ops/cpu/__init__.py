@@ -16,6 +16,7 @@ from ...sharding.group import Group
 from ...sharding.layers import Linear, ParallelVocabulary
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops
 from ..experts import ExpertActivation, ExpertMatrices, Router
+from ..lora import AdaptedLinear, Lora
 from ..quantized import Quantized
 from ..recurrent import Recurrence, StateShape
 from ..reference import sampling
@@ -25,6 +26,7 @@ from .experts import PackedExperts
 from .formats import ACTIVATIONS, FORMATS, address, dense, dense_rows
 from .library import load_kernels
 from .linear import DenseLinear, PackedLinear, PerHeadLinear, QuantLinear
+from .lora import TiledLora
 from .memory import Arena, empty
 
 _MLP_TOKENS = 96
@@ -63,6 +65,9 @@ class CpuOps(Ops):
         experts = PackedExperts(self._kernels, self._arena, router, gate_up, down, activation)
         self._linears.append(experts.router)
         return experts
+
+    def lora(self) -> Lora:
+        return TiledLora(self, self._kernels)
 
     def vocabulary(
         self, group: Group, size: int, table: Tensor, head: Linear | None
@@ -117,6 +122,8 @@ class CpuOps(Ops):
 
     def activated(self, linear: Linear, activation: Activation, gated: bool) -> Linear:
         """Some tokens at a time, since the matmul's result is a step's largest tensor."""
+        if isinstance(linear, AdaptedLinear):  # whose plan is of all tokens
+            return super().activated(linear, activation, gated)
 
         def in_blocks(x: Tensor) -> Tensor:
             if x.shape[0] <= _MLP_TOKENS:

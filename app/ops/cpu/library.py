@@ -22,6 +22,7 @@ _SIGNATURES = {
     "multiply": "pppii",
     "multiply_heads": "ppplliii",
     "mix_experts": "ppppi",
+    "add_lora": "ppppppllllliiiiil",
     "read_rows": "ppipi",
     "norm": "ppppppffiiii",
     "activate": "ppiiiii",

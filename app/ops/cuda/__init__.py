@@ -12,6 +12,7 @@ from torch import Tensor
 from ...sharding.layers import Linear
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from ..experts import ExpertActivation, ExpertMatrices, Experts, Router
+from ..lora import Lora
 from ..quantized import Quantized
 from ..recurrent import Recurrence, StateShape
 from . import elementwise, gating, indexing, sampling
@@ -21,6 +22,7 @@ from .attention.plan import PAGE
 from .chip import Chip
 from .delta import TiledRecurrence
 from .launch import compile_only
+from .lora import TiledLora
 from .matmul.dispatch import DenseLinear, Dispatcher, PackedLinear
 from .matmul.fp8 import Fp8Linear
 from .matmul.packed import PackedMatmul
@@ -73,6 +75,9 @@ class CudaOps(Ops):
     ) -> Experts:
         self._experts.append(ExpertLayer(router, gate_up, down, activation, self.dtype, self.chip))
         return self._experts[-1]
+
+    def lora(self) -> Lora:
+        return TiledLora(self, self.dtype)
 
     def compile(self, token_counts: Sequence[int], steps: Callable[[], None]) -> None:
         layers: list[Fp8Linear | PackedMatmul | ExpertLayer] = [*self._quantized, *self._experts]

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...sharding.layers import Linear
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from ..experts import SWIGLU_ALPHA, SWIGLU_LIMIT, ExpertActivation, ExpertMatrices, Experts, Router
+from ..lora import Lora
 from ..quantized import Quantized
 from ..recurrent import Recurrence, StateShape
 from . import sampling
@@ -21,6 +22,7 @@ from .attention import ReferenceAttention
 from .delta import ReferenceRecurrence
 from .experts import ReferenceExperts
 from .linear import TiledLinear
+from .lora import ReferenceLora
 from .packed_linear import PackedLinear
 
 
@@ -48,6 +50,9 @@ class ReferenceOps(Ops):
         if activation == "clamped_swiglu":
             return ReferenceExperts(router, gate_up, down, _clamped_swiglu)
         return ReferenceExperts(router, gate_up, down, lambda x: self.activate(x, activation, True))
+
+    def lora(self) -> Lora:
+        return ReferenceLora(self, torch.float32)
 
     def prepare(self, token_counts: Sequence[int]) -> None:
         """Tiled matmuls take any token count as they are."""

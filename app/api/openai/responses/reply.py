@@ -48,7 +48,7 @@ class Reply:
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
-            "model": service.name,
+            "model": service.name_of(body.model),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

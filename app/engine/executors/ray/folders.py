@@ -6,6 +6,7 @@ from typing import Self
 
 from ....config import EngineSettings
 from ....errors import StartupError
+from ....loading.files import ADAPTER_FILE
 
 _HUB_PREFIX = "models--"  # the hub's cache is laid out as models--OWNER--NAME/snapshots/COMMIT
 
@@ -20,7 +21,8 @@ class ModelFolder:
     def at(cls, path: Path) -> Self:
         repository = path.parent.parent.name
         if path.parent.name != "snapshots" or not repository.startswith(_HUB_PREFIX):
-            return cls(path, ("config.json",), None)
+            settings = ADAPTER_FILE if (path / ADAPTER_FILE).exists() else "config.json"
+            return cls(path, (settings,), None)
         hub_id = repository.removeprefix(_HUB_PREFIX).replace("--", "/")
         return cls(path, tuple(file.name for file in path.iterdir()), hub_id)
 
@@ -33,6 +35,6 @@ class ModelFolder:
                 f"there is no model in {self.path}; put it at that path on every node, "
                 "or give a hub id."
             )
-        from ....loading.hub import fetch_model  # its import would slow every restart
+        from ....loading.hub import fetch_folder  # its import would slow every restart
 
-        return fetch_model(self.hub_id, replace(settings, revision=self.path.name))
+        return fetch_folder(self.hub_id, replace(settings, revision=self.path.name))

@@ -133,7 +133,8 @@ class RayRanks(Ranks):
         folder = await find(self._start.folder)
         if settings.speculate and settings.speculate != NGRAM:
             settings = dataclasses.replace(settings, speculate=await find(settings.speculate))
-        return replace(self._start, folder=folder, settings=settings)
+        adapters = {name: await find(path) for name, path in self._start.adapters.items()}
+        return replace(self._start, folder=folder, settings=settings, adapters=adapters)
 
     async def _read_copies(self) -> list[dict[Path, Fingerprint]]:
         """Each rank's folders, which must be as they were when its node was first asked."""
