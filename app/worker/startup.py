@@ -38,11 +38,10 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
     pooling = read_pooling(folder, settings)
     pooled = read_pooled_spec(config, pooling) if pooling else None
     spec = None if isinstance(pooled, EncoderSpec) else pooled or read_spec(config)
-    if (
-        isinstance(pooled, EncoderSpec)
-        and config.text("dtype", "torch_dtype", default="") != "bfloat16"
-    ):
-        config = config.with_values({"dtype": "float16"})  # on a GPU, 3 more bits for each value
+    if pooled and not spec and config.text("dtype", "torch_dtype", default="") != "bfloat16":
+        config = config.with_values(
+            {"dtype": "float16"}
+        )  # an encoder's values are small, so they fit
     if settings.speculate and not isinstance(spec, ModelSpec):
         kind = config.text("model_type")
         raise StartupError(f"{kind!r} models cannot verify drafts; drop --speculate.")

@@ -14,14 +14,20 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Dense, Normalize
 
 from tailrace.errors import EngineError, RequestError, StartupError
+from tailrace.ops.cpu import CpuOps
 from tailrace.ops.reference import ReferenceOps
 from tailrace.worker import startup
+from tailrace.worker.memory import _worst_plan
 from tests.models.test_gemma_kernels import InterpretedOps
 from tests.models.test_kernels import CHIP, DEVICE, ON_GPU
 from tests.retrieval.checkpoints import FAMILIES, TEXTS, WIDTH, save_cross_encoder, save_model
 from tests.retrieval.engine import pooled_ids
 from tests.retrieval.support import Pooled, save_embedder
+from tests.support.hybrids import save_hybrid
+from tests.support.offline import Offline
 from tests.support.tiny import edit_json
+from tests.support.variants import PROMPTS as IDS
+from tests.support.variants import VARIANTS
 
 ALL_MODES = "lasttoken", "weightedmean", "cls", "max", "mean_sqrt_len_tokens", "mean"
 PROMPTS = {"query": "Find this ", "document": "Text "}
@@ -127,6 +133,29 @@ def test_the_triton_kernels(saved, monkeypatch):
     monkeypatch.setattr(startup, "choose_ops", lambda *_: ops)
     wanted = SentenceTransformer(str(saved), device="cpu").encode(TEXTS[:2])
     assert_allclose(Pooled(saved, max_num_seqs=2).embed(TEXTS[:2]), wanted, atol=0.005)
+
+
+@pytest.mark.parametrize("family", ["roberta", "qwen3"])
+def test_steps_that_are_padded_and_tiled_as_on_a_gpu(family, tmp_path, monkeypatch):
+    plain = Pooled(save_cross_encoder(tmp_path, family)).score("query", TEXTS * 3)
+    monkeypatch.setattr(CpuOps, "pads_rows", True)
+    monkeypatch.setattr(CpuOps, "token_tile", 32)
+    ours = Pooled(tmp_path)
+    runner = ours.engine.runner
+    with torch.inference_mode():
+        assert runner.sample(runner.forward(_worst_plan(runner.limits)), {})().vectors
+    assert_array_equal(ours.score("query", TEXTS * 3), plain)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "granitemoe", "qwen3_next"])
+def test_decoders_with_experts_windows_and_states(name, tmp_path):
+    model = VARIANTS[name].save(tmp_path) if name in VARIANTS else save_hybrid(name, tmp_path)
+    engine = Offline(tmp_path, runner="pooling")
+    with torch.no_grad():
+        wanted = [model.base_model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in IDS]
+    assert_allclose(first := pooled_ids(IDS, engine), torch.stack(wanted), atol=1e-3)
+    assert_array_equal(pooled_ids(IDS, engine), first)
+    assert_array_equal(pooled_ids(IDS, engine.reset(budget=13)), first)
 
 
 @pytest.mark.parametrize("family", ["bert", "mpnet"])
