@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from tailrace.ops.cpu import CpuOps
 from tailrace.ops.cuda import CudaOps
+from tailrace.ops.cuda import lora as cuda_lora
 from tailrace.ops.lora import PackedAdapter, Targets, padded
 from tailrace.ops.reference import ReferenceOps
 from tailrace.worker import startup
@@ -85,6 +86,17 @@ def test_an_embedding(ops):
 def test_a_whole_model_in_tritons_interpreter(tiny_model, tiny_folder, adapters, monkeypatch):
     monkeypatch.setattr(startup, "choose_ops", lambda *_: InterpretedOps(DEVICE, HALF, CHIP))
     folders, prompt = list(adapters)[1:3], PROMPT[:3]
-    outputs = Offline(tiny_folder, adapters=folders, max_num_seqs=3).run_each(crowd(2, prompt), 1)
+    variants, launch = set(), cuda_lora.launch
+
+    def record(kernel, grid, *args):
+        variants.add(tuple(arg for arg in args if not isinstance(arg, torch.Tensor)))
+        launch(kernel, grid, *args)
+
+    monkeypatch.setattr(cuda_lora, "launch", record)
+    engine = Offline(tiny_folder, adapters=folders, max_num_seqs=3)
+    outputs, compiled = engine.run_each(crowd(2, prompt), 1), set(variants)
     for model, output in zip([*map(adapters.get, folders), tiny_model], outputs, strict=True):
         assert logprob_errors(model, prompt, output).max() < 0.02
+    # Start-up compiles for the largest step, and nothing can compile while a graph is captured.
+    engine.run_each(crowd(1, prompt[:1])[:1], 1)
+    assert variants == compiled

@@ -162,7 +162,8 @@ class TiledLora(Lora):
             *(self.index.stride(0), self.weights.stride(0), padded(inputs)),
             *(modules, blocks, segments),
         )
-        reading = segment, x.stride(0), inputs, targets.input_step, targets.lookup
+        x = x.contiguous()  # a lone row may keep any stride, which would ask for another kernel
+        reading = segment, x.shape[1:].numel(), inputs, targets.input_step, targets.lookup
         launch(_shrink_kernel, (tiles, segments, modules * blocks), x, *shared, *reading)
         grid = tiles, triton.cdiv(targets.max_width, _OUTPUTS.value), modules
         launch(_expand_kernel, grid, y, *shared, y.stride(0), targets.alignment)
