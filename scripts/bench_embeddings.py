@@ -4,7 +4,7 @@
     python scripts/bench_embeddings.py google-bert/bert-base-uncased --device cuda --vllm vllm
 
 Both tokenize within the time. sentence-transformers gets all texts at once, so that it can sort
-them by length, and the better of its batch sizes counts. CPU time includes the client's.
+them by length, and runs with each of the batch sizes. CPU time includes the client's.
 """
 
 import argparse
