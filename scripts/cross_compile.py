@@ -23,6 +23,7 @@ from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
 from tailrace.ops.cuda.moe.routing import route
 from tailrace.ops.experts import ExpertMatrices, Router, Routing
+from tailrace.ops.lora import Targets
 from tailrace.ops.quantized import Kind, Quantized, even_groups
 from tailrace.ops.recurrent import DeltaHeads, DeltaWeights, StateShape
 
@@ -95,6 +96,16 @@ def experts(kind: Kind | None, ops: CudaOps) -> None:
         layer(empty(tokens, HIDDEN, dtype=ops.dtype), None)
 
 
+def lora(ops: CudaOps) -> None:
+    (adapters := ops.lora()).allocate(8, 2**26, 224, 64)
+    y, modules = empty(64, 6144, dtype=ops.dtype), empty(3, 3).int()
+    for inputs, rank, alignment in (HIDDEN, 16, 16), (14336, 256, 16), (4544, 5, 1):
+        x = empty(64, inputs, dtype=ops.dtype)
+        adapters.add(x, y, Targets(modules, inputs, rank, HIDDEN, alignment, lookup=False))
+    adapters.add(empty(64).int(), y, Targets(modules[:1], 128256, 16, HIDDEN, 16, lookup=True))
+    adapters.add(x, y, Targets(modules, 128, 16, 512, 16, lookup=False, input_step=128))
+
+
 def delta(ops: CudaOps) -> None:
     heads, memory = DeltaHeads(16, 32, 128, 128, 4), empty(8, 64, 2**18).byte()
     recurrence = ops.recurrence(StateShape(heads, 24, 4, 64, 64, 8, 2**18))
@@ -145,6 +156,7 @@ JOBS: dict[str, Callable[[CudaOps], None]] = {
     "latent-attention": latent_attention,
     "experts": partial(experts, None),
     **{f"experts-{kind}": partial(experts, kind) for kind in ("mxfp4", "int8")},
+    "lora": lora,
     "delta": delta,
     "small": small_kernels,
     "small-variants": small_variants,
