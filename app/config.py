@@ -137,6 +137,7 @@ class EngineSettings(Settings):
     )
     enable_lora: bool = flag(False, "")  # vLLM needs it beside --lora-modules
     max_loras: int = flag(16, "Adapters that one step can mix, and the device holds.", minimum=1)
+    language_model_only: bool = flag(False, "Load no vision tower, and refuse images.")
     max_model_len: int | None = flag(
         None, "Longest prompt plus output. Default: what the model and the cache allow.", minimum=2
     )

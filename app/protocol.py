@@ -53,6 +53,23 @@ class CacheGroup(msgspec.Struct, frozen=True):
 FULL_CACHE = (CacheGroup("full"),)
 
 
+class Image(msgspec.Struct, array_like=True, frozen=True):
+    """An image, or a tile of one, whose embeddings replace rows of a prompt's tokens."""
+
+    start: int
+    rows: int
+    columns: int
+    gap: int  # tokens of text between two rows
+    digest: bytes  # of its size and pixels
+    width: int
+    height: int
+    pixels: bytes  # RGB, resized for the tower; a worker gets none if the cache has all its tokens
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * (self.columns + self.gap) - self.gap
+
+
 class Admission(msgspec.Struct, array_like=True):
     """A sequence's constants, sent once when it takes a place in the workers' tables."""
 
@@ -65,6 +82,7 @@ class Admission(msgspec.Struct, array_like=True):
     split: int = 0  # of a pooled text: where a pair's second text starts, or a prefix ends
     adapter: int = NO_ADAPTER  # its number among those of `Start`
     adapter_index: int = NO_ADAPTER  # its place on the device, where it replaces any other
+    images: list[Image] = []
 
 
 class Drafts(msgspec.Struct, array_like=True):
@@ -155,6 +173,7 @@ class Ready(msgspec.Struct, tag=True):
     decoder_start: int | None = None  # an encoder-decoder's first token; None for other models
     drafter: Drafter | None = None
     vector_size: int = 0  # of a model that pools instead of sampling
+    image_refusal: str = "it has no vision tower"  # empty if the model takes images
 
 
 class Failed(msgspec.Struct, tag=True):

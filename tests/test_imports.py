@@ -10,8 +10,9 @@ COMMON = {"config", "errors", "logs", "protocol"}
 MAY_IMPORT = {
     "ray_serve": {"api", "chat", "generation"},
     "api": {"chat", "engine", "generation", "scheduler", "text"},
-    "chat": {"generation", "text"},
-    "generation": {"engine", "kv_cache", "loading", "progress", "scheduler", "text"},
+    "chat": {"generation", "text", "vision"},
+    "generation": {"engine", "kv_cache", "loading", "progress", "scheduler", "text", "vision"},
+    "vision": {"loading"},
     "text": {"loading"},
     "engine": {"kv_cache", "loading", "scheduler"},
     "scheduler": {"kv_cache"},
@@ -20,13 +21,23 @@ MAY_IMPORT = {
         *("chat", "kv_cache", "loading", "models", "ops"),
         *("progress", "sharding", "text", "worker"),
     },
-    "worker": {"kv_cache", "loading", "models", "ops", "sharding"},
-    "models": {"loading", "ops", "sharding"},
+    "worker": {"kv_cache", "loading", "models", "ops", "sharding", "vision"},
+    "models": {"loading", "ops", "sharding", "vision"},
     "loading": {"ops", "sharding"},
     "ops": {"sharding"},
     "sharding": set(),
 }
-FRONT = "ray_serve", "api", "chat", "generation", "text", "engine", "scheduler", "kv_cache"
+FRONT = (
+    "ray_serve",
+    "api",
+    "chat",
+    "generation",
+    "text",
+    "engine",
+    "scheduler",
+    "kv_cache",
+    "vision",
+)
 
 
 def imports(path):

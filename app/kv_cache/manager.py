@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import chain, zip_longest
 
-from ..protocol import FULL_CACHE, CacheGroup
+from ..protocol import FULL_CACHE, CacheGroup, Image
 from .groups import peak_blocks, pool_size
 from .pool import BlockPool
 from .snapshots import OUTPUT_BLOCKS, Snapshots, prompt_snapshots
@@ -43,6 +43,7 @@ class BlockTable:
     """One sequence's blocks, in the order of its tokens."""
 
     salt: bytes = b""  # sequences share blocks only under the same salt
+    images: Sequence[Image] = ()  # their placeholders are all alike, so their digests are hashed
     groups: list[GroupTable] = field(default_factory=list)  # empty unless it is running
     hashes: list[bytes] = field(default_factory=list)  # each covers all tokens up to its block
     length: int = 0  # in blocks; a cross group has a length of its own
@@ -254,5 +255,8 @@ class CacheManager:
             parent = hashes[-1] if hashes else sha256(b"salt:" + table.salt).digest()
             start = len(hashes) * size
             content = array("i", tokens[start : start + size]).tobytes()
+            for image in table.images:
+                if start <= image.start < start + size:
+                    content += image.start.to_bytes(4) + image.digest
             hashes.append(sha256(b"block:" + parent + content).digest())
         return hashes[index]

@@ -20,7 +20,7 @@ from .checkpoint import Checkpoint
 from .files import ADAPTER_FILE, find_weights
 from .model_config import ModelConfig
 from .served import about_adapter
-from .unread import is_harmless
+from .unread import IMAGE_TOWER_NAME, is_harmless
 
 _PEFT_PREFIX = "base_model.model."
 _LINEAR, _EMBEDDING = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
@@ -35,7 +35,7 @@ class _Adapter:
         self.name, self.config = name, AdapterConfig(folder)
         self._file = Checkpoint(folder, find_weights(folder))
         # Where a module lies depends on the class, and on the release of transformers.
-        wrappers = re.compile(rf"^(model\.|language_model\.|{re.escape(prefix)})*")
+        wrappers = re.compile(rf"^(model\.|language_model\.|text_model\.|{re.escape(prefix)})*")
         self._unread = {
             _one_head(wrappers.sub("", stored.removeprefix(_PEFT_PREFIX))): stored
             for stored in self._file.names
@@ -84,6 +84,15 @@ class _Adapter:
 
     def skip(self, module: str) -> None:
         self._unread = {k: v for k, v in self._unread.items() if not k.startswith(f"{module}.")}
+
+    def check_spares_tower(self) -> None:
+        """Training on text alone leaves B at zero in a tower, which then changes nothing."""
+        for name in sorted(filter(IMAGE_TOWER_NAME.search, self._unread.values())):
+            if ".lora_A." not in name and self._file.raw(name).any():
+                raise StartupError(
+                    f"Its tensor {name} changes the vision tower, which takes no adapter here; "
+                    "merge it into its base model, or serve text with --language-model-only."
+                )
 
     def pack(self, pinned: bool) -> PackedAdapter:
         for name in sorted(self._unread.values()):
@@ -163,6 +172,11 @@ class AdapterLoader:
     def skip(self, module: str) -> None:
         for adapter in self._adapters:
             adapter.skip(module)
+
+    def check_spare_tower(self) -> None:
+        for adapter in self._adapters:
+            with about_adapter(adapter.name):
+                adapter.check_spares_tower()
 
     def finish(self) -> list[PackedAdapter]:
         """Call once the model has loaded."""

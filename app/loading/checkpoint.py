@@ -28,7 +28,7 @@ from .model_config import ModelConfig
 # Old checkpoints store each layer's causal mask.
 STORED_MASK = re.compile(r"(^|\.)((attn|attention)\.bias|masked_bias|causal_mask)$")
 # Where a text model lies beside a vision tower depends on the checkpoint's age.
-_WRAPPED = "model.language_model.", "language_model.model.", "language_model."
+_WRAPPED = "model.language_model.", "language_model.model.", "language_model.", "model.text_model."
 _PACKED = re.compile(r"\.(qweight|weight_packed)$")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HEADER_TYPES = dict(zip(("F16", "BF16", "F32", "F64"), _FLOATS, strict=True))

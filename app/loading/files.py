@@ -16,6 +16,7 @@ QUANTIZER_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 ADAPTER_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # sentence-transformers' settings, and the modules that follow the transformer.

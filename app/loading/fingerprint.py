@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import StartupError
-from .files import ADAPTER_FILE, POOLING_FILES, QUANTIZER_FILES, find_weights, weight_files
+from .files import (
+    ADAPTER_FILE,
+    POOLING_FILES,
+    PROCESSOR_FILES,
+    QUANTIZER_FILES,
+    find_weights,
+    weight_files,
+)
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
@@ -23,6 +30,7 @@ Fingerprint = dict[str, Stamp]
 def fingerprint(folder: Path, with_code: bool = False) -> Fingerprint:
     """Files that cannot be read are left out: the workers report those."""
     files = [folder / name for name in ("config.json", ADAPTER_FILE, *QUANTIZER_FILES)]
+    files += (folder / name for name in PROCESSOR_FILES)
     files += (file for pattern in POOLING_FILES for file in folder.glob(pattern))
     files += folder.glob("*.py") if with_code else ()
     with contextlib.suppress(StartupError, OSError):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..config import EngineSettings
 from ..errors import StartupError
-from .files import ADAPTER_FILE, POOLING_FILES, QUANTIZER_FILES
+from .files import ADAPTER_FILE, POOLING_FILES, PROCESSOR_FILES, QUANTIZER_FILES
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ SETTINGS_FILES = (
     ADAPTER_FILE,
     *QUANTIZER_FILES,
     *POOLING_FILES,
+    *PROCESSOR_FILES,
 )
 # Some of transformers' tokenizers read these even beside a tokenizer.json.
 OLD_TOKENIZER_FILES = (

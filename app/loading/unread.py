@@ -9,6 +9,11 @@ from ..errors import StartupError
 from .checkpoint import STORED_MASK, Checkpoint
 from .model_config import ModelConfig
 
+_IMAGE_TOWER = (
+    r"(\w+_)?(vision|visual|vit|image)(_\w+)?(\.|$)"
+    r"|(multi_modal_projector|mm_projector|connector|resampler|mlp1)\."
+)
+IMAGE_TOWER_NAME = re.compile(rf"(^|\.)({_IMAGE_TOWER})")
 _HARMLESS = (
     # Buffers that follow from the config
     r"(original_)?inv_freq$|(cos|sin)_cached$|rope\.freqs$|position_ids$|_float_tensor$",
@@ -24,8 +29,8 @@ _HARMLESS = (
     # Layers that predict further tokens
     r"(mtp\w*|medusa_head)\.",
     # Towers for images and sound, and their projectors
-    r"(\w+_)?(vision|visual|vit|image|video|audio|speech|talker|token2wav)(_\w+)?(\.|$)",
-    r"(multi_modal_projector|mm_projector|connector|resampler|mlp1)\.",
+    _IMAGE_TOWER,
+    r"(\w+_)?(video|audio|speech|talker|token2wav)(_\w+)?(\.|$)",
     # The first T5 checkpoints have a table that cross-attention never uses.
     r"EncDecAttention\.relative_attention_bias\.weight$",
 )

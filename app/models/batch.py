@@ -21,10 +21,25 @@ class Chunks(NamedTuple):
     scored: Sequence[int] = ()  # the chunks that need logits for every token
 
 
+class Rotary(NamedTuple):
+    """RoPE for tokens whose angles do not follow from their positions in the cache."""
+
+    table: Tensor
+    rows: Tensor  # of each token
+
+
+class ImageTokens(NamedTuple):
+    mask: Tensor  # [token, 1]
+    # Where the mask is set, the first are the model's input, and the others add to the outputs
+    # of its first layers (deepstack).
+    embeddings: Sequence[Tensor]
+
+
 class LayerCache(NamedTuple):
     blocks: Tensor
     slots: Tensor  # where each token's key and value go: block * block size + offset, or -1
     attention: Attention  # planned for this step
+    rotary: Rotary | None = None
 
 
 class LayerState(NamedTuple):
@@ -44,6 +59,7 @@ class Batch:
     chunks: Chunks = Chunks()  # noqa: RUF009
     history: Tensor | None = None  # every sequence's tokens, by seq_index
     states: Sequence[LayerState] = ()  # for each of the model's `recurrent_layers`
+    images: ImageTokens | None = None
 
 
 @dataclass(frozen=True)

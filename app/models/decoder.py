@@ -142,6 +142,7 @@ class Decoder(Model):
             self._embedding_norm = load_norm(spec, weights, name)
         ropes = {id(layer.mixer.rope): layer.mixer.rope for layer in spec.layers}
         tables = {key: rope.table(max_len, self.ops.device) for key, rope in ropes.items() if rope}
+        self.first_rope = next(iter(tables.values()), None)
         self.layers: list[Layer] = []
         for index in weights.each_layer(len(spec.layers)):
             layer, path = spec.layers[index], names.layer.format(index)
@@ -180,6 +181,10 @@ class Decoder(Model):
     def run_layers(self, batch: Batch, count: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns x, the residual, and the last layer's own embedding if it has one."""
         x, residual = self.embed(batch.token_ids, batch.positions), None
+        images = batch.images
+        if images:
+            x = torch.where(images.mask, images.embeddings[0], x)
+        deepstack = list(images.embeddings[1:]) if images else []
         own: Sequence[Tensor | None] = [None] * len(self.layers)
         if self._layer_embeddings:
             own = self._layer_embeddings(batch.token_ids, x)
@@ -187,6 +192,8 @@ class Decoder(Model):
             self.layers[:count], self.caches(batch), own, strict=False
         ):
             x, residual = layer(x, residual, batch.positions, cache, embedding)
+            if images and deepstack:
+                x = torch.where(images.mask, x + deepstack.pop(0), x)
         return x, residual, own[-1]
 
     def final_norm(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -54,7 +54,7 @@ class _Block:
         self, x: Tensor, residual: Tensor | None, batch: Batch, layer: LayerCache, scoring: Scoring
     ) -> tuple[Tensor, Tensor]:
         ops, total, positions = self.ops, self.group.sum, batch.positions
-        cache, slots, attention = layer
+        cache, slots, attention, _ = layer
         x, residual = ops.norm(x, residual, self.own.norm)
         queries = ops.rotate_and_cache(self.own.inputs["qkv"](x), cache, positions, slots)
         x = total(self.own.out(attention(queries, cache, positions, scoring)))

@@ -8,6 +8,8 @@ from itertools import count, islice
 from operator import attrgetter
 from typing import Literal
 
+from msgspec import structs
+
 from ..kv_cache.manager import CacheManager
 from ..protocol import (
     NO_ADAPTER,
@@ -231,6 +233,9 @@ class Scheduler:
         admission = Admission(
             seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source, split=seq.split
         )
+        for image in seq.images:
+            is_cached = image.end <= cached
+            admission.images.append(structs.replace(image, pixels=b"") if is_cached else image)
         plan.admissions.append(admission)
         if seq.adapter != NO_ADAPTER:
             admission.adapter = seq.adapter

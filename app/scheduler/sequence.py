@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..kv_cache.manager import BlockTable
-from ..protocol import NO_ADAPTER, Logprobs, Sampling
+from ..protocol import NO_ADAPTER, Image, Logprobs, Sampling
 from .acceptance import Acceptance
 from .ngram import NgramIndex
 
@@ -22,6 +22,7 @@ class Sequence:
     whole: bool = False  # its prompt is never cut into chunks
     split: int = 0  # see Admission
     adapter: int = NO_ADAPTER
+    images: list[Image] = field(default_factory=list)  # in the order of the prompt
 
     prompt_len: int = field(init=False)
     final_len: int = field(init=False)
@@ -40,6 +41,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
         self.final_len = self.prompt_len + max(self.max_tokens, 1)
+        self.table.images = self.images
         if self.adapter != NO_ADAPTER:  # a request's own salt is UTF-8, which has no such byte
             self.table.salt = b"\xff%d:%b" % (self.adapter, self.table.salt)
 

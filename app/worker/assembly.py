@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..config import EngineSettings
 from ..errors import StartupError
@@ -19,12 +20,21 @@ from ..ops.base import Limits
 from ..protocol import NGRAM, Progress, Start
 from .adapters import Adapters
 from .device import check_dtype, choose_limits
+from .image_encoder import ImageEncoder
+from .images import Images
 from .runner import Runner
 from .speculation.costs import describe_drafter
 
+if TYPE_CHECKING:
+    from ..models.towers.base import Tower
+
 
 def native_runner(
-    start: Start, spec: ModelSpec | T5Spec, weights: Weights, report: Callable[[Progress], None]
+    start: Start,
+    spec: ModelSpec | T5Spec,
+    weights: Weights,
+    report: Callable[[Progress], None],
+    tower: "Tower | None",
 ) -> tuple[Runner, int]:
     """Returns the runner, and the size of its weights in bytes."""
     ops, tokenizer_size = weights.ops, min(start.tokenizer_size, spec.vocab_size)
@@ -34,7 +44,7 @@ def native_runner(
             start.adapters, ops, spec.prefix, isinstance(spec, ModelSpec)
         )
     if isinstance(spec, ModelSpec):
-        return _decoder_runner(start.settings, spec, weights, limits, tokenizer_size, report)
+        return _decoder_runner(start.settings, spec, weights, limits, tokenizer_size, report, tower)
     limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
     model = T5(spec, weights)
     adapters = _finish_adapters(start.settings, weights, limits)
@@ -48,6 +58,7 @@ def _decoder_runner(
     limits: Limits,
     tokenizer_size: int,
     report: Callable[[Progress], None],
+    tower: "Tower | None",
 ) -> tuple[Runner, int]:
     ops, group, speculate = weights.ops, weights.group, settings.speculate
     if speculate and limits.tokens < 2:
@@ -60,12 +71,17 @@ def _decoder_runner(
             )
         except StartupError as error:
             raise StartupError(f"The draft model is unusable: {error}") from None
-    model = DeferredLastLayer(Decoder(spec, weights, limits.context))
+    decoder, images = Decoder(spec, weights, limits.context), None
     drafter = (
         describe_drafter(ops.device, limits, reach, size / weights.bytes) if speculate else None
     )
-    adapters = _finish_adapters(settings, weights, limits)
-    runner = Runner(model, ops, limits, tokenizer_size, drafter, draft, group, adapters)
+    if tower:
+        images = Images(ImageEncoder(tower, ops, limits), ops, limits, decoder.first_rope)
+        size += tower.bytes
+        if weights.adapters:
+            weights.adapters.check_spare_tower()
+    model, adapters = DeferredLastLayer(decoder), _finish_adapters(settings, weights, limits)
+    runner = Runner(model, ops, limits, tokenizer_size, drafter, draft, group, adapters, images)
     return runner, weights.bytes + size
 
 

@@ -75,6 +75,7 @@ class MemoryGauge:
             sampling, draws = max(sampling, verifying), max(draws, drafter.max_tokens)
         sampling += sampling // 2  # the draws' graphs have their own memory too
         history = 32 * draws * limits.context  # penalties at full length
+        forward += runner.images.encoder.peak_gpu_bytes() if runner.images else 0
         torch.cuda.empty_cache()
 
         free, total = torch.cuda.mem_get_info()

@@ -12,6 +12,7 @@ from ..ops.base import Heads, Ints, Limits, Ops
 from ..ops.recurrent import StateShape
 from ..protocol import Progress
 from .graphs import Buckets, GraphRunner
+from .images import Images
 from .states import States
 from .storage import Storage
 from .tables import TableView, TokenTable
@@ -35,10 +36,11 @@ class PagedModel:
         table: TokenTable,
         grouping: Grouping,
         drafts: int = 0,
+        images: Images | None = None,
     ) -> None:
         """`grouping` is of the layers that share no cache. A sequence may have `drafts` at once."""
         self.model, self._ops, self._table = model, ops, table
-        layers = model.cached_layers
+        self._images, layers = images, model.cached_layers
         self.heads = layers[0].heads if layers else Heads(1, 1, 0)
         keepers = [at for at, layer in enumerate(layers) if layer.shares is None]
         self._stored = [  # each layer's place among the keepers
@@ -70,6 +72,7 @@ class PagedModel:
         self.buckets = Buckets(limits.tokens, ops.pads_rows and model.is_native)
         self._slot_names = [f"slots{view}" for view in range(len(self._views))]
         padding = {"cells": 0, "positions": 0} | dict.fromkeys(self._slot_names, -1)
+        padding |= images.padding if images else {}
         self._graphs = GraphRunner(self._forward, ops, self.buckets, padding)
         self._chunks = Chunks()
         self.allocate_cache(1)  # enough for a trial step
@@ -99,17 +102,20 @@ class PagedModel:
         inputs = {"cells": self._table.cells(first), "positions": first.spans.positions}
         for name, packing in zip(self._slot_names, step.packings, strict=True):
             inputs[name] = packing.slots
+        if self._images:
+            inputs |= self._images.stage(step.chunks, first)
         if self.states and step.commits is not None:
             self.states.commit(step.commits)
         return self._graphs(inputs)
 
-    def _forward(self, cells: Tensor, positions: Tensor, **slots: Tensor) -> Tensor:
+    def _forward(self, cells: Tensor, positions: Tensor, **inputs: Tensor) -> Tensor:
+        images, rotary = self._images.read(inputs) if self._images else (None, None)
         caches = [
-            LayerCache(blocks, slots[self._slot_names[plan]], self._attentions[plan])
+            LayerCache(blocks, inputs[self._slot_names[plan]], self._attentions[plan], rotary)
             for blocks, plan in zip(self.cache, self._plan_of_layer, strict=True)
         ]
         states = [
-            LayerState(self._memory, slots[self._slot_names[0]], self.states.recurrence, layer)
+            LayerState(self._memory, inputs[self._slot_names[0]], self.states.recurrence, layer)
             for layer in range(len(self.model.recurrent_layers))
             if self.states
         ]
@@ -117,6 +123,7 @@ class PagedModel:
         # Start-up only compiles our kernels, while another library's code really runs.
         take = self._ops.take if self.model.is_native else Tensor.__getitem__
         token_ids = take(history.view(-1), cells)
+        cross, chunks = self.cross_attention, self._chunks
         return self.model(
-            Batch(token_ids, positions, caches, self.cross_attention, self._chunks, history, states)
+            Batch(token_ids, positions, caches, cross, chunks, history, states, images)
         )

@@ -17,6 +17,7 @@ from ..sharding.group import Group
 from .adapters import Adapters
 from .encoder import Encoder
 from .graphs import Buckets
+from .images import Images
 from .paged_model import PagedModel
 from .sampler import SCORED_TOKENS, Draws, Sampler
 from .speculation.draft_model import DraftModel
@@ -46,10 +47,11 @@ class Runner:
         draft_model: Model | None = None,
         group: Group | None = None,
         adapters: Adapters | None = None,
+        images: Images | None = None,
     ) -> None:
         """With a `drafter`, drafts come from the `draft_model` or else from the plans."""
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
-        self.drafter, self._adapters = drafter, adapters
+        self.drafter, self._adapters, self.images = drafter, adapters, images
         group, has_encoder = group or Group(), model.has_encoder
         # A draft model shares the block tables, and may have to catch up from any position.
         # Beside states, the blocks that a window has left could hold anything.
@@ -61,7 +63,8 @@ class Runner:
         # Attention takes its fast path for one decoding token a sequence, and drafts are more.
         drafts = drafter.max_tokens if drafter else 0
         wide = replace(limits, sequences=max(limits.sequences, drafts))
-        self._model = PagedModel(model, ops, wide, table, grouping, MAX_DRAFTS if drafter else 0)
+        depth = MAX_DRAFTS if drafter else 0
+        self._model = PagedModel(model, ops, wide, table, grouping, depth, images)
         draws = Buckets(max(limits.sequences, SCORED_TOKENS), ops.pads_rows)
         plan_head = adapters.plan_logits if adapters else None
         self._sampler = Sampler(model.logits, ops, table, draws, tokenizer_size, plan_head)
@@ -112,6 +115,8 @@ class Runner:
         self.table.update(plan)
         if self._adapters:
             self._adapters.update(plan)
+        if self.images:
+            self.images.update(plan)
         if self._verifier:
             plan, drafted, step = self._verifier.prepare(plan)
         else:

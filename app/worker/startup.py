@@ -23,6 +23,7 @@ from ..ops.quantized import BITS
 from ..protocol import Progress, Ready, Start
 from .assembly import native_runner
 from .device import choose_dtype, choose_ops, join_group, open_device
+from .image_encoder import load_tower
 from .memory import MemoryGauge, is_out_of_memory, run_worst_steps
 from .pooling import PoolingRunner, pooling_runner, read_pooled_spec
 from .runner import Runner
@@ -42,8 +43,8 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         config = config.with_values(
             {"dtype": "float16"}
         )  # an encoder's values are small, so they fit
+    kind = config.text("model_type")
     if settings.speculate and not isinstance(spec, ModelSpec):
-        kind = config.text("model_type")
         raise StartupError(f"{kind!r} models cannot verify drafts; drop --speculate.")
     device = open_device(settings, start.rank)
     ops = choose_ops(settings, device, choose_dtype(settings, config, device, spec))
@@ -51,6 +52,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
 
     gauge = MemoryGauge(settings, device)
     gauge.check_weights_fit(_least_bytes(checkpoint, scheme, ops) // group.size)
+    image_refusal = f"Tailrace gives this {kind!r} model only text"
     try:
         runner: Runner
         if pooling and pooled:
@@ -59,7 +61,8 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
             check_unread(checkpoint, config)
         elif spec:
             weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
-            runner, weight_bytes = native_runner(start, spec, weights, report)
+            tower, image_refusal = load_tower(folder, config, settings, checkpoint, ops)
+            runner, weight_bytes = native_runner(start, spec, weights, report, tower)
             check_unread(checkpoint, config)
         else:
             from .fallback import load_fallback  # importing transformers takes seconds
@@ -96,6 +99,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         decoder_start=runner.encoder.decoder_start if runner.encoder else None,
         drafter=runner.drafter,
         vector_size=runner.vector_size if isinstance(runner, PoolingRunner) else 0,
+        image_refusal=image_refusal,
     )
 
 

@@ -85,12 +85,13 @@ class Offline:
 
     @torch.inference_mode()
     def run_each(self, requests, max_tokens, score=False):
-        """Each request is a prompt and its sampling settings, among which may be an `adapter`."""
+        """Each request is a prompt and its sampling settings, with any `adapter` and `images`."""
         sequences, start = [], self.ready.decoder_start
         for prompt, sampling in requests:
             source, tokens = ([], list(prompt)) if start is None else (prompt, [start])
             sampling = {"logprobs": 2} | sampling
             own = {"adapter": sampling.pop("adapter", NO_ADAPTER), "source": source}
+            own["images"] = sampling.pop("images", [])
             settings, scores = Sampling(**sampling), [] if score else None
             sequences.append(Sequence(tokens, max_tokens, settings, prompt_logprobs=scores, **own))
         outputs = asyncio.run(self._serve(sequences))

@@ -63,6 +63,7 @@ FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec | T5Spec]] = {
     "qwen3_5_text": qwen_hybrid.dense_spec,
     "qwen3_next": qwen_hybrid.next_spec,
     "qwen3_moe": qwen.qwen3_moe_spec,
+    "qwen3_vl_text": qwen.qwen3_vl_spec,
     "RefinedWeb": falcon.spec,
     "RefinedWebModel": falcon.spec,
     "smollm3": smollm.spec,
@@ -72,9 +73,11 @@ FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec | T5Spec]] = {
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "idefics3": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
 }
 # RoPE that changes with a sequence's length would outdate cached keys. transformers serves it for
 # these families, and the others refuse it.

@@ -20,6 +20,13 @@ def qwen3_spec(config: ModelConfig) -> ModelSpec:
     return _model(config, replace(llama.attention(config), qk_norms=llama.QK_NORMS))
 
 
+def qwen3_vl_spec(config: ModelConfig) -> ModelSpec:
+    defaults = {"head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5}
+    config = config.with_defaults(defaults | {"num_key_value_heads": 32})
+    attention = replace(llama.attention(config), qk_norms=llama.QK_NORMS)
+    return llama.model(config, attention, llama.mlp(config))
+
+
 def qwen3_moe_spec(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(_DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8})
     slides = config.flag("use_sliding_window") and config.has("sliding_window")

@@ -58,12 +58,13 @@ class SelfAttention:
         if norms and spec.norms_span_heads:
             qkv, norms = self._normalize_all_heads(qkv, norms), None
         written = cache.blocks if spec.shares is None else cache.blocks[:, :, :0]
+        rope, rows = cache.rotary or (self._rope, positions)
         queries = ops.rotate_and_cache(
             qkv,
             written,
-            positions,
+            rows,
             cache.slots,
-            self._rope,
+            rope,
             norms,
             spec.value_norm,
             self._query_gains,

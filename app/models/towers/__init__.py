@@ -1,0 +1,1 @@
+"""Vision towers and their projectors. They are transformers' modules, which are slow to import."""

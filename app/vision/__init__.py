@@ -1,0 +1,1 @@
+"""Turns a decoded image into pixels and placeholders, as each family's processor does."""

@@ -1,0 +1,85 @@
+"""Loads the vision tower, and keeps the embeddings of the images that it saw last."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..config import EngineSettings
+from ..errors import StartupError, first_line
+from ..loading.checkpoint import Checkpoint
+from ..loading.model_config import ModelConfig
+from ..ops.base import Limits, Ops
+from ..protocol import Image
+
+if TYPE_CHECKING:
+    from ..models.towers.base import Tower
+
+_KEPT_BYTES = 2**28
+
+
+def load_tower(
+    folder: Path, config: ModelConfig, settings: EngineSettings, checkpoint: Checkpoint, ops: Ops
+) -> tuple["Tower | None", str]:
+    """The tower, or else why the model takes no images. It still serves text then."""
+    if not config.has("vision_config"):
+        return None, "it has no vision tower"
+    if settings.language_model_only:
+        return None, "the server runs with --language-model-only"
+    from ..vision.families import PROCESSORS, read_processor
+
+    if (kind := config.text("model_type")) not in PROCESSORS:
+        return None, f"Tailrace serves only the text of {kind!r} models"
+    try:
+        processor = read_processor(folder)
+        from ..models.towers.families import build_tower  # importing transformers takes seconds
+
+        return build_tower(folder, processor, checkpoint, ops), ""
+    except (StartupError, ValueError, KeyError) as error:
+        return None, f"its vision tower is unusable ({first_line(error).rstrip('.')})"
+
+
+class ImageEncoder:
+    """An image is wanted again by its next chunk, and when a cached prefix ends inside it."""
+
+    def __init__(self, tower: "Tower", ops: Ops, limits: Limits) -> None:
+        self.tower, self._ops = tower, ops
+        self._largest = tower.processor.largest_tile(limits.context)
+        self._threads = torch.get_num_threads()
+        self._kept: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._kept_bytes = 0
+
+    def __call__(self, image: Image) -> Tensor:
+        if image.digest not in self._kept:
+            pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, 3)
+            with _threads(self._threads):
+                embeddings = self.tower(self._ops.upload(pixels.copy()))
+            self._kept[image.digest] = embeddings
+            self._kept_bytes += embeddings.nbytes
+            while self._kept_bytes > max(_KEPT_BYTES, embeddings.nbytes):
+                self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
+        self._kept.move_to_end(image.digest)
+        return self._kept[image.digest]
+
+    def peak_gpu_bytes(self) -> int:
+        """Measured on the largest image, with the kept embeddings beside it."""
+        torch.cuda.empty_cache()
+        resting, (width, height) = torch.cuda.memory_reserved(), self._largest
+        embeddings = self.tower(self._ops.upload(np.zeros((height, width, 3), np.uint8)))
+        return torch.cuda.memory_reserved() - resting + max(_KEPT_BYTES, embeddings.nbytes)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """Once the model has loaded, torch keeps to one thread. On a CPU the tower needs them all."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
