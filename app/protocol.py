@@ -64,6 +64,7 @@ class Image(msgspec.Struct, array_like=True, frozen=True):
     width: int
     height: int
     pixels: bytes  # RGB, resized for the tower; a worker gets none if the cache has all its tokens
+    bidirectional: bool = False  # its tokens see each other, so no chunk may end among them
 
     @property
     def end(self) -> int:

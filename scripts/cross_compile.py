@@ -14,11 +14,12 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tailrace.ops.base import DRAW, Heads, Limits, Norm, ScoreBias, Scoring
+from tailrace.ops.base import DRAW, Heads, Limits, Norm, ScoreBias, Scoring, Spans
 from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
 from tailrace.ops.cuda.moe.routing import route
@@ -60,7 +61,9 @@ def quantized(kind: Kind, group_size: int, ops: CudaOps, rounds_inputs: bool = F
             linear(empty(tokens, HIDDEN, dtype=ops.dtype))
 
 
-def attention(dim: int, ops: CudaOps, biased: bool = False, cap: float = 0.0) -> None:
+def attention(
+    dim: int, ops: CudaOps, biased: bool = False, cap: float = 0.0, ahead: bool = False
+) -> None:
     heads, tokens = Heads(32, 8, dim), 64
     scoring = Scoring(0.1, 100, ScoreBias("table", empty(32, 257))) if biased else Scoring(0.1)
     if cap:
@@ -68,6 +71,11 @@ def attention(dim: int, ops: CudaOps, biased: bool = False, cap: float = 0.0) ->
     queries = empty(tokens, heads.query * dim, dtype=ops.dtype)
     cache = empty(16, 2, heads.kv, ops.block_size, dim, dtype=ops.dtype)
     attend = ops.attention(heads, Limits(tokens, tokens, 4096))
+    if ahead:
+        positions, tables = np.arange(tokens, dtype=np.int32), np.zeros((1, 1), np.int32)
+        attend.plan(
+            Spans(np.array([0, tokens]), positions, np.array([tokens]), tables, 0, positions)
+        )
     attend(queries, cache, empty(tokens).int(), scoring)
 
 
@@ -153,6 +161,7 @@ JOBS: dict[str, Callable[[CudaOps], None]] = {
     **{f"attention-{dim}": partial(attention, dim) for dim in (64, 128, 256, 512)},
     **{f"capped-attention-{dim}": partial(attention, dim, cap=50.0) for dim in (128, 256)},
     **{f"biased-attention-{dim}": partial(attention, dim, biased=True) for dim in (64, 128, 256)},
+    **{f"image-attention-{dim}": partial(attention, dim, ahead=True) for dim in (128, 256)},
     "latent-attention": latent_attention,
     "experts": partial(experts, None),
     **{f"experts-{kind}": partial(experts, kind) for kind in ("mxfp4", "int8")},

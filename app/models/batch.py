@@ -33,6 +33,7 @@ class ImageTokens(NamedTuple):
     # Where the mask is set, the first are the model's input, and the others add to the outputs
     # of its first layers (deepstack).
     embeddings: Sequence[Tensor]
+    stand_in_id: int  # the token whose embeddings for each layer they take
 
 
 class LayerCache(NamedTuple):

@@ -187,7 +187,9 @@ class Decoder(Model):
         deepstack = list(images.embeddings[1:]) if images else []
         own: Sequence[Tensor | None] = [None] * len(self.layers)
         if self._layer_embeddings:
-            own = self._layer_embeddings(batch.token_ids, x)
+            ids = batch.token_ids
+            ids = ids.masked_fill(images.mask[:, 0], images.stand_in_id) if images else ids
+            own = self._layer_embeddings(ids, x)
         for layer, cache, embedding in zip(
             self.layers[:count], self.caches(batch), own, strict=False
         ):

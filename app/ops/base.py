@@ -98,6 +98,12 @@ class Spans:
     key_counts: Ints  # of each sequence, this step's included
     block_tables: Ints  # [sequence, index]; entries past a sequence's keys are arbitrary blocks
     window: int = 0  # if set, so are the blocks that lie before a sequence's window
+    # The last key that each token sees, if some see ahead. An Attention gets it always or never.
+    last_keys: Ints | None = None
+
+    @property
+    def causal_limits(self) -> Ints:
+        return self.positions if self.last_keys is None else self.last_keys
 
 
 @dataclass(frozen=True)

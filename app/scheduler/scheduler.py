@@ -97,9 +97,9 @@ class Scheduler:
                 seq.pending += 1
                 budget -= 1
             elif known + seq.unverified_drafts < seq.final_len:  # else its last may be on the way
-                if not budget or not (taken := self._add_chunk(step, seq, budget)):
+                if not budget:
                     break
-                budget -= taken
+                budget -= self._add_chunk(step, seq, budget)
         self.out_of_room = self.preemptions > preemptions
         if not self.out_of_room:
             self._admit_waiting(step, budget)
@@ -250,7 +250,7 @@ class Scheduler:
         return True
 
     def _add_chunk(self, step: Step, seq: Sequence, budget: int) -> int:
-        """Returns its size, or 0 if the sequence itself was preempted for lack of blocks."""
+        """Returns its size, or 0 if the sequence was preempted, or its image must wait for room."""
         plan, chunk, start = step.plan, len(step.sequences), seq.computed
         known = len(seq.tokens) + seq.pending
         table, size = seq.table, known - start
@@ -262,6 +262,8 @@ class Scheduler:
                 size = self._in_whole_tiles(size, self.token_budget - budget)
             if table.next_snapshot:
                 size = min(size, table.next_snapshot - start)
+            if seq.images and not (size := _in_whole_images(seq, size, budget)):
+                return 0
         while not self._allocate(plan, seq, start, start + size + seq.unverified_drafts):
             self.preemptions += 1
             if self._requeue_last() is seq:
@@ -341,6 +343,15 @@ class Scheduler:
         _remove(self.running, seq)
         self.free_indices.append(seq.seq_index)
         seq.seq_index, seq.computed, seq.fast_decode_until = NOT_RUNNING, 0, 0
+
+
+def _in_whole_images(seq: Sequence, size: int, budget: int) -> int:
+    """A chunk takes the rest of a bidirectional image, or else stops before it."""
+    start = seq.computed
+    for image in seq.images:
+        if image.bidirectional and image.start < start + size < image.end:
+            return image.end - start if image.end - start <= budget else max(image.start - start, 0)
+    return size
 
 
 def _remove(sequences: list[Sequence], seq: Sequence) -> None:

@@ -115,8 +115,63 @@ class PixtralProcessor(ImageProcessor):
         return side, side
 
 
+class Gemma3Processor(ImageProcessor):
+    """Every image is stretched to one size."""
+
+    kind, marker, bidirectional = "Gemma3", "<start_of_image>", True
+    defaults: ClassVar[dict[str, Any]] = {
+        "resample": 2,
+        "image_mean": 0.5,
+        "image_std": 0.5,
+        "size": {"height": 224, "width": 224},
+    }
+    _PLACEHOLDER, _END = "<image_soft_token>", "<end_of_image>"
+
+    def _read(self, settings: ModelConfig, outer: ModelConfig) -> None:
+        settings.forbid("do_pan_and_scan")
+        self.size = settings.section("size").size("width"), settings.section("size").size("height")
+        self.most_tokens = outer.size("image_seq_length", default=256)
+
+    def prepare(self, image: PIL.Image.Image) -> PreparedImage:
+        text = f"\n\n{self.marker}{self._PLACEHOLDER * self.most_tokens}{self._END}\n\n"
+        return PreparedImage(text, [make_tile(self._resize(image, self.size), 1, self.most_tokens)])
+
+    def largest_tile(self, context: int) -> Size:
+        return self.size
+
+
+class Gemma4Processor(ImageProcessor):
+    """An image keeps its shape, and grows or shrinks to nearly a fixed number of tokens."""
+
+    kind, marker = "Gemma4", "<|image|>"
+    defaults: ClassVar[dict[str, Any]] = {"do_normalize": False, "image_mean": 0, "image_std": 1}
+    _START, _END = "<|image>", "<image|>"
+
+    def _read(self, settings: ModelConfig, outer: ModelConfig) -> None:
+        self.patch = settings.size("patch_size", default=16)
+        self.pool = settings.size("pooling_kernel_size", default=3)
+        self.most_tokens = settings.size("max_soft_tokens", default=280)
+        text = self._config.text_config()
+        self.bidirectional = text.values.get("use_bidirectional_attention") == "vision"
+
+    def prepare(self, image: PIL.Image.Image) -> PreparedImage:
+        cell, most = self.patch * self.pool, self.most_tokens
+        grow = math.sqrt(most * cell**2 / (image.width * image.height))
+        columns, rows = (math.floor(grow * edge / cell) for edge in image.size)
+        if not (columns and rows):  # then one row or column takes all the tokens
+            columns, rows = (most, 1) if columns else (1, most)
+        tile = make_tile(self._resize(image, (columns * cell, rows * cell)), rows, columns)
+        return PreparedImage(self._START + self.marker * (rows * columns) + self._END, [tile])
+
+    def largest_tile(self, context: int) -> Size:
+        side = math.isqrt(self.most_tokens) * self.patch * self.pool  # the tower pads any image
+        return side, side
+
+
 # With the placeholder's id, for a config.json that leaves it out.
 PROCESSORS: dict[str, tuple[type[ImageProcessor], int]] = {
+    "gemma3": (Gemma3Processor, 262144),
+    "gemma4": (Gemma4Processor, 258880),
     "idefics3": (Idefics3Processor, 128257),
     "mistral3": (PixtralProcessor, 10),
     "qwen3_5": (QwenProcessor, 248056),
@@ -134,8 +189,7 @@ def read_processor(folder: Path) -> ImageProcessor:
         settings = outer.section("image_processor")
     else:
         settings = ModelConfig(read_json(folder / own_file), source=own_file)
-    token_id = config.size("image_token_id", "image_token_index", default=usual_id)
-    return processor(settings, outer, token_id)
+    return processor(settings, outer, config, usual_id)
 
 
 def _round_up(length: int, step: int) -> int:

@@ -39,10 +39,15 @@ class ImageProcessor(ABC):
     kind: ClassVar[str]  # how the name of transformers' class starts
     defaults: ClassVar[dict[str, Any]]
     marker: str  # what a chat template writes for an image
+    bidirectional = False  # an image's tokens see each other, and so need one step
+    most_tokens: int  # of a bidirectional image
 
-    def __init__(self, settings: ModelConfig, outer: ModelConfig, token_id: int) -> None:
+    def __init__(
+        self, settings: ModelConfig, outer: ModelConfig, config: ModelConfig, usual_id: int
+    ) -> None:
         """`settings` are the image processor's, and `outer` those of the processor around it."""
-        self.token_id = token_id
+        self._config = config
+        self.token_id = config.size("image_token_id", "image_token_index", default=usual_id)
         settings.values = {key: v for key, v in settings.values.items() if v is not None}
         settings = settings.with_defaults(_DEFAULTS | self.defaults)
         if not (kind := settings.text("image_processor_type", default=self.kind)).startswith(
@@ -86,7 +91,7 @@ class ImageProcessor(ABC):
         placed: list[Image] = []
         for tile in (tile for image in images for tile in image.tiles):
             start = token_ids.index(self.token_id, placed[-1].end if placed else 0)
-            placed.append(structs.replace(tile, start=start))
+            placed.append(structs.replace(tile, start=start, bidirectional=self.bidirectional))
             row, stride = [self.token_id] * tile.columns, tile.columns + tile.gap
             rows = range(start, placed[-1].end, stride)
             if any(token_ids[at : at + tile.columns] != row for at in rows):

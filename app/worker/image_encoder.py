@@ -14,8 +14,10 @@ from ..config import EngineSettings
 from ..errors import StartupError, first_line
 from ..loading.checkpoint import Checkpoint
 from ..loading.model_config import ModelConfig
+from ..models.spec import ModelSpec, T5Spec
 from ..ops.base import Limits, Ops
 from ..protocol import Image
+from .device import choose_limits
 
 if TYPE_CHECKING:
     from ..models.towers.base import Tower
@@ -24,7 +26,12 @@ _KEPT_BYTES = 2**28
 
 
 def load_tower(
-    folder: Path, config: ModelConfig, settings: EngineSettings, checkpoint: Checkpoint, ops: Ops
+    folder: Path,
+    config: ModelConfig,
+    spec: ModelSpec | T5Spec,
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    ops: Ops,
 ) -> tuple["Tower | None", str]:
     """The tower, or else why the model takes no images. It still serves text then."""
     if not config.has("vision_config"):
@@ -37,6 +44,11 @@ def load_tower(
         return None, f"Tailrace serves only the text of {kind!r} models"
     try:
         processor = read_processor(folder)
+        if processor.bidirectional and settings.attention == "flash-attn":
+            return None, "--attention flash-attn cannot let an image's tokens see each other"
+        budget = choose_limits(settings, ops.device, spec.max_positions, spec.extrapolates).tokens
+        if processor.bidirectional and budget < (needed := processor.most_tokens):
+            return None, f"an image needs a --max-num-batched-tokens of at least {needed}"
         from ..models.towers.families import build_tower  # importing transformers takes seconds
 
         return build_tower(folder, processor, checkpoint, ops), ""

@@ -42,12 +42,21 @@ class Images:
             self._ends[at] = images[-1].end if images else 0
             self._lags[at] = sum(map(_lag, images))
 
+    def last_keys(self, chunks: Chunks, packing: Packing) -> Ints:
+        """Where each token's attention ends, if an image's tokens see each other."""
+        last_keys, bounds = packing.spans.positions.copy(), packing.spans.cu_seqlens
+        for chunk in self._before_last_image_ends(chunks):
+            own = last_keys[bounds[chunk] : bounds[chunk + 1]]
+            for image in self._of_sequences[chunks.seq_indices[chunk]]:
+                own[(own >= image.start) & (own < image.end)] = image.end - 1
+        return last_keys
+
     def stage(self, chunks: Chunks, packing: Packing) -> dict[str, Ints]:
         """Encode what the step needs. Returns the inputs that `padding` names."""
         positions, bounds = packing.spans.positions, packing.spans.cu_seqlens
         is_image = np.zeros_like(positions)
         turned = np.tile(positions - self._lags[packing.seq_indices], (len(_AXES), 1))
-        for chunk in np.flatnonzero(self._ends[list(chunks.seq_indices)] > chunks.starts):
+        for chunk in self._before_last_image_ends(chunks):
             images, lag = self._of_sequences[chunks.seq_indices[chunk]], 0
             tokens = np.arange(bounds[chunk], bounds[chunk + 1])
             own = positions[tokens]
@@ -72,12 +81,17 @@ class Images:
         """The device's side of `stage`."""
         count = len(inputs["is_image"])
         embeddings = self._embeddings[:count].split(self._width, 1)
-        tokens = ImageTokens(inputs["is_image"][:, None] != 0, embeddings)
+        tokens = ImageTokens(
+            inputs["is_image"][:, None] != 0, embeddings, self.encoder.tower.stand_in_id
+        )
         if self._rope is None:
             return tokens, None
         positions = torch.stack([inputs[axis] for axis in _AXES], 1).long()
         table = self._rope.gather(0, positions.index_select(1, self._axes))
         return tokens, Rotary(table, self._counting[:count])
+
+    def _before_last_image_ends(self, chunks: Chunks) -> list[int]:
+        return list(np.flatnonzero(self._ends[list(chunks.seq_indices)] > chunks.starts))
 
 
 def _lag(image: Image) -> int:

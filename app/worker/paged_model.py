@@ -1,7 +1,7 @@
 """A model wired to its cache, its attention and its graphs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -56,11 +56,15 @@ class PagedModel:
             TableView(group, grouping.groups[group].window, stride)
             for group, stride in zip(grouping.of_layer, storage.strides, strict=True)
         ]
-        wanted = [(views[at], layer.heads) for at, layer in zip(self._stored, layers, strict=True)]
+        wanted = [
+            (views[at], layer.heads, bool(images and images.encoder.tower.sees_ahead(layer)))
+            for at, layer in zip(self._stored, layers, strict=True)
+        ]
         plans = list(dict.fromkeys(wanted))
         self._plan_of_layer = list(map(plans.index, wanted))
-        self._views = [view for view, _ in plans] or [TableView()]
-        self._attentions = [ops.attention(heads, limits, model.is_causal) for _, heads in plans]
+        self._views = [view for view, _, _ in plans] or [TableView()]
+        self._seeing_ahead = [at for at, (_, _, ahead) in enumerate(plans) if ahead]
+        self._attentions = [ops.attention(heads, limits, model.is_causal) for _, heads, _ in plans]
         self.cross_attention = self.states = None
         if model.has_encoder:
             self.cross_attention = ops.attention(self.heads, limits, causal=False)
@@ -90,6 +94,11 @@ class PagedModel:
     def prepare(self, chunks: Chunks, drafts: Sequence[int] = ()) -> Prepared:
         """`drafts` has how many of each sequence's last tokens may yet be rejected."""
         packings = self._table.pack(chunks, self._views)
+        if self._images and self._seeing_ahead:
+            last_keys = self._images.last_keys(chunks, packings[0])
+            for at in self._seeing_ahead:
+                spans = replace(packings[at].spans, last_keys=last_keys)
+                packings[at] = replace(packings[at], spans=spans)
         for attention, packing in zip(self._attentions, packings, strict=False):
             attention.plan(packing.spans)
         commits = None

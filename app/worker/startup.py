@@ -61,7 +61,7 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
             check_unread(checkpoint, config)
         elif spec:
             weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
-            tower, image_refusal = load_tower(folder, config, settings, checkpoint, ops)
+            tower, image_refusal = load_tower(folder, config, spec, settings, checkpoint, ops)
             runner, weight_bytes = native_runner(start, spec, weights, report, tower)
             check_unread(checkpoint, config)
         else:

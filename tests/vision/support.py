@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from tailrace.vision.families import read_processor
-from tests.support import hybrids, tiny
+from tests.support import hybrids, tiny, variants
 
 IMAGE = tiny.VOCAB  # the first of each family's special tokens
 TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
@@ -33,6 +33,16 @@ def mrope(*sections, **more):
 def qwen(text, **tower):
     config = {"text_config": text, "vision_config": QWEN_TOWER | tower, "image_token_id": IMAGE}
     return Family(config, QWEN_TOKENS, QWEN_MARKER, "Qwen2VL", QWEN_PROCESSOR, "Qwen3VL", {})
+
+
+def gemma4(text, **tower):
+    tower |= {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+    config = {"text_config": text, "vision_config": TOWER | tower, "image_token_id": IMAGE}
+    specials, settings = (
+        ["<|image|>", "<|image>", "<image|>"],
+        {"patch_size": 4, "max_soft_tokens": 70},
+    )
+    return Family(config, specials, specials[0], "Gemma4", settings, "Gemma4", {})
 
 
 @dataclass
@@ -80,6 +90,24 @@ FAMILIES = {
         "Pixtral",
         {"patch_size": 4, "spatial_merge_size": 2},
     ),
+    "gemma3": Family(
+        {
+            "text_config": variants.GEMMA3,
+            "vision_config": TOWER | {"patch_size": 2, "image_size": 20},
+            "mm_tokens_per_image": 25,
+            "image_token_index": IMAGE,
+        },
+        ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
+        "<start_of_image>",
+        "Gemma3",
+        {"size": {"height": 20, "width": 20}},
+        "Gemma3",
+        {"image_seq_length": 25},
+    ),
+    "gemma4": gemma4(
+        variants.GEMMA4_LARGE | {"use_bidirectional_attention": "vision"}, standardize=True
+    ),
+    "gemma4-small": gemma4(variants.GEMMA4_SMALL, use_clipped_linears=True),
 }
 
 
@@ -106,7 +134,9 @@ class Saved:
     def inputs(self, text, images):
         """What transformers' processor gives its model."""
         text = text.format(*[self.marker] * len(images))
-        return dict(self.processor(text=[text], images=[images], return_tensors="pt"))
+        return dict(
+            self.processor(text=[text], images=[images], return_tensors="pt", padding=False)
+        )
 
     @torch.no_grad()
     def logprobs(self, text, images, output):
@@ -122,13 +152,18 @@ class Saved:
 def save_checkpoint(name, folder):
     family = FAMILIES[name]
     model = tiny.random_model(name.partition("-")[0], **family.config)
+    for key, buffer in model.state_dict().items():
+        if key.endswith(("std_bias", "std_scale", "put_max")):
+            buffer.uniform_(0.5, 2)
     model.save_pretrained(folder)
     tiny.save_tokenizer(folder, family.specials)
     images = _find(family.image_processor, "image_processing_pil", "ImageProcessorPil")
     images = images(**family.image_settings)
     images.save_pretrained(folder)
     (folder / "processor_config.json").write_text(json.dumps(family.settings))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    roles = dict(zip(("image_token", "boi_token", "eoi_token"), family.specials, strict=False))
+    roles |= dict.fromkeys(("audio_token", "boa_token", "eoa_token"), "<|audio|>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=roles)
     return Saved(folder, model, _processor(family, images, tokenizer), family.marker)
 
 
@@ -136,9 +171,9 @@ def _find(name, module, kind):
     """At its top level, transformers offers some of these only beside torchvision."""
     folder = name.replace("VL", "_vl").lower()
     package = f"transformers.models.{folder}"
-    if name == "Pixtral":  # its processor imports a function that both back ends have
-        with_pillow = import_module(f"{package}.image_processing_pil_pixtral")
-        sys.modules.setdefault(f"{package}.image_processing_pixtral", with_pillow)
+    if name in ("Pixtral", "Gemma4"):  # their processors import a function that both back ends have
+        with_pillow = import_module(f"{package}.image_processing_pil_{folder}")
+        sys.modules.setdefault(f"{package}.image_processing_{folder}", with_pillow)
     return getattr(import_module(f"{package}.{module}_{folder}"), name + kind)
 
 
@@ -147,4 +182,7 @@ def _processor(family, images, tokenizer):
         def check_argument_for_proper_class(self, name, argument):
             """A processor for video would need torchvision."""
 
-    return WithoutVideo(image_processor=images, tokenizer=tokenizer, **family.settings)
+    others = (
+        {"feature_extractor": None, "video_processor": None} if family.processor == "Gemma4" else {}
+    )
+    return WithoutVideo(image_processor=images, tokenizer=tokenizer, **family.settings | others)

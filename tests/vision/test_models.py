@@ -1,5 +1,6 @@
 """Images through the real engine, against transformers and against the same request undisturbed."""
 
+import itertools
 import random
 import shutil
 from functools import partial
@@ -14,6 +15,8 @@ import transformers
 from tailrace.config import EngineSettings
 from tailrace.errors import RequestError, StartupError
 from tailrace.loading.hub import fetch_model
+from tailrace.protocol import Sampling
+from tailrace.scheduler.sequence import Sequence
 from tailrace.vision.families import read_processor
 from tests.support import tiny
 from tests.support.offline import Offline
@@ -49,6 +52,8 @@ def test_logprobs_match_transformers(saved):
 def test_any_size_gets_the_placeholders_and_pixels_of_transformers(saved):
     draw, tower = random.Random(0), Offline(saved.folder, **SMALL).runner.images.encoder
     sizes = [(1, 9), (64, 64), (20, 12), (300, 7), (5, 200)]
+    if saved.model.config.model_type == "gemma4":  # less than a token high, which Pixtral refuses
+        sizes += [(400, 5), (5, 400)]
     for size in sizes + [(draw.randint(4, 150), draw.randint(4, 150)) for _ in range(12)]:
         image = picture(2, size)
         (ids, own), inputs = saved.request("{}", [image]), saved.inputs("{}", [image])
@@ -70,9 +75,14 @@ def test_the_same_bits_in_a_crowd_in_chunks_and_after_preemption(saved):
     alone = [engine.reset().run_each([request], 40)[0] for request in requests]
     assert len({output.logprobs[0].chosen for output in alone}) == len(alone)
     assert engine.reset().run_each(requests * 2, 40) == alone * 2
-    assert engine.reset(budget=23).run_each(requests, 40) == alone
+    assert (
+        engine.reset(budget=71 if requests[0][1]["images"][0].bidirectional else 23).run_each(
+            requests, 40
+        )
+        == alone
+    )
 
-    schedule, steps = engine.reset(budget=37).scheduler.schedule, iter(range(10**6))
+    schedule, steps = engine.reset(budget=75).scheduler.schedule, iter(range(10**6))
 
     def preempt_and_schedule():
         if next(steps) in (2, 5, 11, 30) and engine.scheduler.running:
@@ -81,6 +91,37 @@ def test_the_same_bits_in_a_crowd_in_chunks_and_after_preemption(saved):
 
     engine.scheduler.schedule = preempt_and_schedule
     assert engine.run_each(requests, 40) == alone
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("steps", [1, 12])
+def test_new_workers_carry_on_with_the_same_bits(checkpoints, name, steps):
+    saved = checkpoints(name)
+    prompt, own = saved.request(TEXT, IMAGES)
+    (wanted,) = Offline(saved.folder, **SMALL).run_each([(prompt, own)], 30)
+    seq, logprobs = Sequence(prompt, 30, Sampling(logprobs=2), images=own["images"]), []
+    first, second = Offline(saved.folder, **SMALL).reset(budget=70), Offline(saved.folder, **SMALL)
+    first.scheduler.add(seq)
+    with torch.inference_mode():
+        for number in itertools.count():
+            if number == steps:
+                first.scheduler.schedule()  # which is lost
+                first.scheduler.start_over()
+            if not (step := first.scheduler.schedule()):
+                break
+            runner = (first if number < steps else second).runner
+            result = runner.sample(runner.forward(step.plan), {})()
+            logprobs += (entry for _, _, entry, _ in first.scheduler.update(result))
+    assert logprobs == wanted.logprobs
+
+
+def test_a_bidirectional_image_needs_room_in_one_step(checkpoints):
+    saved = checkpoints("gemma3")
+    engine = Offline(saved.folder, max_num_batched_tokens=24, **SMALL)
+    assert "--max-num-batched-tokens of at least 25" in engine.ready.image_refusal
+    requests = [saved.request("Text. " * n, []) for n in (1, 2)] + [saved.request(TEXT, IMAGES)] * 2
+    engine = Offline(saved.folder, max_num_batched_tokens=25, **SMALL)
+    assert engine.run_each(requests, 20) == Offline(saved.folder, **SMALL).run_each(requests, 20)
 
 
 def test_a_later_turn_neither_encodes_nor_prefills_an_earlier_image(saved):
@@ -108,7 +149,7 @@ def test_images_that_differ_in_one_pixel_share_only_the_text_before_them(saved):
     assert engine.reset().run_each([first, second], 4) == outputs
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl", "gemma4"])
 def test_drafts_change_nothing(checkpoints, name):
     saved = checkpoints(name)
     requests = [saved.request(TEXT, IMAGES, logit_bias={65: 6.0, 66: 6.0})]

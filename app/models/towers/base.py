@@ -11,6 +11,7 @@ from ...errors import StartupError
 from ...loading.checkpoint import Checkpoint
 from ...ops.base import Ops
 from ...vision.processor import ImageProcessor
+from ..base import CachedLayer
 
 
 class Tower(ABC):
@@ -18,6 +19,7 @@ class Tower(ABC):
 
     depth = 1  # embeddings for each token: the input's, then one to add after each first layer
     rope_sections: Sequence[int] = ()  # M-RoPE: how many pairs turn with time, row and column
+    stand_in_id = 0  # see ImageTokens
 
     def __init__(
         self, config: Any, processor: ImageProcessor, checkpoint: Checkpoint, ops: Ops
@@ -36,6 +38,10 @@ class Tower(ABC):
         """Bytes as [row, column, channel], to [token, depth * width]."""
         normalized = (pixels.float() * self.processor.scale - self._mean) / self._std
         return self._encode(normalized.permute(2, 0, 1).to(self._ops.dtype).contiguous())
+
+    def sees_ahead(self, layer: CachedLayer) -> bool:
+        """Whether an image's tokens see each other in this layer of the text model."""
+        return self.processor.bidirectional
 
     @abstractmethod
     def _build(self, config: Any, processor: Any) -> None: ...

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
@@ -11,8 +12,15 @@ from transformers.initialization import no_init_weights
 from ...errors import StartupError
 from ...loading.checkpoint import Checkpoint
 from ...ops.base import Ops
-from ...vision.families import Idefics3Processor, PixtralProcessor, QwenProcessor
+from ...vision.families import (
+    Gemma3Processor,
+    Gemma4Processor,
+    Idefics3Processor,
+    PixtralProcessor,
+    QwenProcessor,
+)
 from ...vision.processor import ImageProcessor
+from ..base import CachedLayer
 from .base import Tower, check_agreement
 
 
@@ -78,7 +86,56 @@ class PixtralTower(Tower):
         return embeddings
 
 
+class Gemma3Tower(Tower):
+    def _build(self, config: Any, processor: Gemma3Processor) -> None:
+        from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+
+        check_agreement("an image's size", processor.size, (config.vision_config.image_size,) * 2)
+        check_agreement("an image's tokens", processor.most_tokens, config.mm_tokens_per_image)
+        self._tower = self._load(_vision_model(config), "vision_tower", "vision_tower.vision_model")
+        self._projector = self._load(Gemma3MultiModalProjector(config), "multi_modal_projector")
+
+    def _encode(self, image: Tensor) -> Tensor:
+        embeddings: Tensor = self._projector(self._tower(image[None]).last_hidden_state)
+        return embeddings[0]
+
+
+class Gemma4Tower(Tower):
+    def _build(self, config: Any, processor: Gemma4Processor) -> None:
+        from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
+
+        vision, text = config.vision_config, config.text_config
+        sizes, wanted = (
+            (processor.patch, processor.pool),
+            (vision.patch_size, vision.pooling_kernel_size),
+        )
+        check_agreement("the patch and pooling sizes", sizes, wanted)
+        self._patch, self._patches = processor.patch, processor.most_tokens * processor.pool**2
+        self.stand_in_id = text.pad_token_id
+        self._tower = self._load(_vision_model(config), "vision_tower")
+        self._projector = self._load(Gemma4MultimodalEmbedder(vision, text), "embed_vision")
+
+    def sees_ahead(self, layer: CachedLayer) -> bool:
+        return self.processor.bidirectional and layer.window > 0
+
+    def _encode(self, image: Tensor) -> Tensor:
+        patch = self._patch
+        rows, columns = image.shape[1] // patch, image.shape[2] // patch
+        patches = image.view(3, rows, patch, columns, patch).permute(1, 3, 2, 4, 0)
+        numbers = torch.arange(rows * columns, device=image.device)
+        places = torch.stack([numbers % columns, numbers // columns], 1)
+        padding = 0, 0, 0, self._patches - len(numbers)
+        output = self._tower(
+            pixel_values=F.pad(patches.reshape(len(numbers), -1), padding)[None],
+            pixel_position_ids=F.pad(places, padding, value=-1)[None],
+        )
+        embeddings: Tensor = self._projector(output.last_hidden_state)
+        return embeddings
+
+
 _TOWERS: dict[type[ImageProcessor], type[Tower]] = {
+    Gemma3Processor: Gemma3Tower,
+    Gemma4Processor: Gemma4Tower,
     Idefics3Processor: Idefics3Tower,
     PixtralProcessor: PixtralTower,
     QwenProcessor: QwenTower,

@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     const Tile *tiles;
-    const int32_t *positions, *key_counts, *block_tables;
+    const int32_t *positions, *last_keys, *key_counts, *block_tables;
     int32_t tile_count, max_rows, table_width, max_keys, query_heads, kv_heads, dim, causal;
     int32_t value_dim;
     int32_t latent;  // if so, the cache has only keys, whose first dims serve as the values
@@ -58,7 +58,7 @@ static Row row_of(const Job *job, const Tile *tile, long kv_head, long index) {
     int group = plan->query_heads / plan->kv_heads, token = (tile->first + index) / group;
     Row row = {kv_head * group + (tile->first + index) % group, plan->positions[token], 0, 0, 0};
     row.first_key = job->window ? most(row.position - job->window + 1, 0) : 0;
-    row.last_key = plan->causal ? row.position : plan->key_counts[tile->sequence] - 1;
+    row.last_key = plan->causal ? plan->last_keys[token] : plan->key_counts[tile->sequence] - 1;
     row.index = (long)token * plan->query_heads + row.head;
     return row;
 }

@@ -16,7 +16,8 @@ _TILE = 48  # rows that take turns at a segment of keys while it is in the CPU's
 
 class _Plan(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("tiles", "positions", "key_counts", "block_tables")),
+        *((name, ctypes.c_void_p) for name in ("tiles", "positions", "last_keys")),
+        *((name, ctypes.c_void_p) for name in ("key_counts", "block_tables")),
         *((name, ctypes.c_int32) for name in ("tile_count", "max_rows", "table_width", "max_keys")),
         *((name, ctypes.c_int32) for name in ("query_heads", "kv_heads", "dim", "causal")),
         *((name, ctypes.c_int32) for name in ("value_dim", "latent")),
@@ -33,7 +34,7 @@ class PagedAttention(Attention):
     def plan(self, spans: Spans) -> None:
         heads, bounds = self.heads, spans.cu_seqlens * self.heads.group
         tiles = np.stack(cut_into_tiles(bounds[:-1], bounds[1:] - bounds[:-1], _TILE), 1)
-        arrays = tiles, spans.positions, spans.key_counts, spans.block_tables
+        arrays = tiles, spans.positions, spans.causal_limits, spans.key_counts, spans.block_tables
         self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         self._plan = _Plan(
             *(array.ctypes.data for array in self._arrays),

@@ -33,7 +33,9 @@ class ReferenceAttention(Attention):
         seqs, first, count = cut_into_tiles(bounds[:-1], np.diff(bounds), TILE)
         rows = first[:, None] + np.minimum(np.arange(TILE), count[:, None] - 1)
         positions = spans.positions[rows // group]
-        last_keys = positions if self.causal else spans.key_counts[seqs, None] - 1
+        last_keys = spans.key_counts[seqs, None] - 1
+        if self.causal:
+            last_keys = spans.causal_limits[rows // group]
         order = np.argsort(-last_keys[:, -1], kind="stable")
         seqs, rows, positions, last_keys = (
             seqs[order],

@@ -142,6 +142,7 @@ def _attention_kernel(
     queries: tl.tensor,
     cache: "Any",
     token_positions: tl.tensor,
+    token_last_keys: tl.tensor,
     plan: tl.tensor,
     tickets: tl.tensor,
     result: tl.tensor,
@@ -179,6 +180,8 @@ def _attention_kernel(
         tokens, heads = flat // GROUP, kv_head * GROUP + flat % GROUP
         positions = tl.load(token_positions + tokens, live, 0)
         last_keys = positions if CAUSAL else tl.full((TILE,), -1, tl.int32) + high
+        if token_last_keys is not None:
+            last_keys = tl.load(token_last_keys + tokens, live, 0)
         cells = (tokens * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
         seen_by_all = tl.load(token_positions + first // GROUP) + 1 if CAUSAL else high
         await_inputs()
@@ -302,6 +305,7 @@ class PagedAttention(Attention):
             return torch.zeros(shape, dtype=dtype, device=ops.device)
 
         self._plan = zeros(layout.plan_capacity(limits, heads.group, self._tile), dtype=torch.int32)
+        self._last_keys: Tensor | None = None
         self._tickets = zeros(2, dtype=torch.int32)
         self._parts = [
             zeros(layout.MAX_PARTS, heads.query, width, dtype=torch.float32)
@@ -314,6 +318,10 @@ class PagedAttention(Attention):
             spans, self.heads.group, self._tile, self.causal, self.limits.sequences, narrow_from
         )
         self.ops.upload(jobs, self._plan)
+        if spans.last_keys is not None:
+            if self._last_keys is None:
+                self._last_keys = self._plan.new_zeros(self.limits.tokens)
+            self.ops.upload(spans.last_keys, self._last_keys)
 
     def __call__(
         self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
@@ -338,7 +346,7 @@ class PagedAttention(Attention):
             launch(
                 _attention_kernel,
                 (programs,),
-                *(queries, pages, positions, *shared),
+                *(queries, pages, positions, self._last_keys, *shared),
                 *(scoring.scale, scoring.window or None, bias and bias.values),
                 bias.values.shape[1] // 2 if bias and bias.kind == "table" else None,
                 KV_HEADS=heads.kv,

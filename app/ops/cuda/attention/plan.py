@@ -45,7 +45,7 @@ def plan_jobs(
     Narrow jobs get their own list if there are `narrow_from` or more.
     """
     counts = spans.cu_seqlens[1:] - spans.cu_seqlens[:-1]
-    seen = spans.positions + 1 if causal else spans.key_counts.repeat(counts)
+    seen = spans.causal_limits + 1 if causal else spans.key_counts.repeat(counts)
     offsets, runs = _runs(spans, counts, seen, split_tokens)
     jobs, tables_at = runs * np.array([group, group, 1, 1, 1, 1], np.int32), HEADER + len(offsets)
     if jobs[:, 1].max() > tile:
