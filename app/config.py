@@ -5,13 +5,14 @@ import os
 import re
 import typing
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
 from .errors import StartupError
 
 _LARGEST = 2**31 - 1
+_MAX_IMAGES = 100
 _KEY = re.compile(r"[!-~]+")
 
 # After the first four come other servers' spellings, and formats that a checkpoint is stored in.
@@ -55,6 +56,8 @@ class Settings:
                 plain = os.fspath(value) if isinstance(value, os.PathLike) else value
                 if field.name == "lora_modules" and isinstance(value, dict):
                     plain = [f"{own}={path}" for own, path in value.items()]
+                if field.name == "limit_mm_per_prompt" and isinstance(value, dict):
+                    plain = msgspec.json.encode(value).decode()
                 values[field.name] = msgspec.convert(plain, field.type)
             except msgspec.ValidationError as error:
                 raise StartupError(f"{name} cannot be {value!r} ({error}).") from None
@@ -137,7 +140,13 @@ class EngineSettings(Settings):
     )
     enable_lora: bool = flag(False, "")  # vLLM needs it beside --lora-modules
     max_loras: int = flag(16, "Adapters that one step can mix, and the device holds.", minimum=1)
+    limit_mm_per_prompt: str | None = flag(
+        None, 'The most images in a request, as {"image": 4}. Default: 100.'
+    )
     language_model_only: bool = flag(False, "Load no vision tower, and refuse images.")
+    allowed_media_domains: list[str] | None = flag(
+        None, "A host that images may be fetched from, or *.example.com. Default: none."
+    )
     max_model_len: int | None = flag(
         None, "Longest prompt plus output. Default: what the model and the cache allow.", minimum=2
     )
@@ -164,7 +173,23 @@ class EngineSettings(Settings):
         super().__post_init__()
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1.")
-        _ = self.adapter_paths
+        _ = self.adapter_paths, self.max_images
+        for domain in self.media_domains:
+            if not re.fullmatch(r"(\*\.)?[\w.-]+|[0-9a-f]*(:[0-9a-f]*){2,}", domain):
+                raise StartupError(
+                    "--allowed-media-domains takes names such as example.com or *.example.com, "
+                    f"with no scheme or port, not {domain}."
+                )
+
+    @property
+    def media_domains(self) -> list[str]:
+        return _split_list(self.allowed_media_domains)
+
+    @property
+    def max_images(self) -> int:
+        """In one request. At 0, no vision tower is loaded."""
+        limits = _media_limits(self.limit_mm_per_prompt or "{}")
+        return 0 if self.language_model_only else limits.get("image", _MAX_IMAGES)
 
     @property
     def adapter_paths(self) -> dict[str, str]:
@@ -174,6 +199,30 @@ class EngineSettings(Settings):
                 raise StartupError(f"--lora-modules gives the name {name} twice.")
             paths[name] = path
         return paths
+
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _MediaLimit(msgspec.Struct):
+    count: _Count  # vLLM's other keys only size its profiling
+
+
+def _media_limits(given: str) -> dict[str, int]:
+    """From vLLM's JSON object, or its older form, image=4,video=0."""
+    if "{" not in given:
+        given = "{" + re.sub(r"(\w+)=", r'"\1":', given) + "}"
+    kind = dict[Literal["image", "video", "audio"], _Count | _MediaLimit]
+    try:
+        parsed = msgspec.json.decode(given, type=kind)
+    except msgspec.DecodeError as error:
+        raise StartupError(
+            f'--limit-mm-per-prompt takes an object such as {{"image": 4}} ({error}).'
+        ) from None
+    limits: dict[str, int] = {k: n if isinstance(n, int) else n.count for k, n in parsed.items()}
+    if limits.get("video") or limits.get("audio"):
+        raise StartupError("--limit-mm-per-prompt asks for video or audio, which Tailrace lacks.")
+    return limits
 
 
 class _LoraModule(msgspec.Struct):

@@ -10,7 +10,8 @@ COMMON = {"config", "errors", "logs", "protocol"}
 MAY_IMPORT = {
     "ray_serve": {"api", "chat", "generation"},
     "api": {"chat", "engine", "generation", "scheduler", "text"},
-    "chat": {"generation", "text", "vision"},
+    "chat": {"generation", "media", "text", "vision"},
+    "media": set(),
     "generation": {"engine", "kv_cache", "loading", "progress", "scheduler", "text", "vision"},
     "vision": {"loading"},
     "text": {"loading"},
@@ -31,6 +32,7 @@ FRONT = (
     "ray_serve",
     "api",
     "chat",
+    "media",
     "generation",
     "text",
     "engine",

@@ -85,6 +85,15 @@ def launch(monkeypatch):
             "--sharded false --num-shard 2",
             {"max_model_len": 99, "max_input_tokens": 50, "max_num_seqs": 3},
         ),
+        (
+            "a/b --limit-mm-per-prompt.image 2 --allowed-media-domains a.test b.test "
+            "--language-model-only",
+            {
+                "limit_mm_per_prompt": '{"image": 2}',
+                "allowed_media_domains": ["a.test", "b.test"],
+                "language_model_only": True,
+            },
+        ),
     ],
 )
 def test_a_line_sets_what_it_says(launch, line, settings):
@@ -95,7 +104,7 @@ def test_flags_with_no_effect_are_logged_once(launch, caplog):
     line = """--block-size 16 --swap-space 4 --enable-auto-tool-choice --tool-call-parser hermes
     --pipeline-parallel-size 1 --kv-cache-dtype auto --distributed-executor-backend mp
     --sharded false --enable-expert-parallel --cpu-offload-gb 0 --max-lora-rank 64
-    --limit-mm-per-prompt {"image":0} --compilation-config {}"""
+    --compilation-config {}"""
     with caplog.at_level("INFO"):
         assert launch("m " + shlex.join(line.split()) + " -O3 -cc.a.b=1") == {"model": "m"}
     (message,) = caplog.messages
@@ -110,7 +119,7 @@ def test_missing_features_are_refused_together(launch):
         "-dp": "2",
         "--kv-cache-dtype": "fp8",
         "--speculative-config.method": "mtp",
-        "--limit-mm-per-prompt.image": "1",
+        "--allowed-local-media-path": "/",
         "--lora-target-modules": "q_proj v_proj",
         "--enable-expert-parallel": "-tp 2",
         "--max-logprobs": "21",

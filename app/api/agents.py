@@ -56,19 +56,18 @@ def or_text(listed: Any, wrap: Callable[[str], Json]) -> BeforeValidator:
 
 
 def unreadable(kind: str, refuse: bool, param: str) -> str:
-    """What the model reads in place of an image or a file.
+    """What the model reads in place of a file, a sound or a video.
 
     Only the message that a user has just written is refused. An agent sends its history again
-    with every turn, so a refusal of anything else would never end. Claude Code knows the
-    refusal's first words, and tries again without the image.
+    with every turn, so a refusal of anything else would never end.
     """
     if refuse:
         raise RequestError(
-            f"Could not process {kind}: this server reads only text; send the message without it.",
+            f"Could not process {kind}: this server cannot read it; send the message without it.",
             param,
             "unsupported_parameter",
         )
-    return f"[The {kind} is left out: this model reads only text.]"
+    return f"[The {kind} is left out: this model cannot read it.]"
 
 
 def keep_thoughts(messages: Sequence[Message], turns: int) -> list[Message]:

@@ -1,10 +1,11 @@
 """What a chat request says, whichever API it came by."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..text.constraints import Constraint
+from .content import Image, Part, join_parts
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
@@ -29,6 +30,12 @@ class Message:
     thought: str | None = None  # an assistant's
     calls: Sequence[PastCall] = ()  # an assistant's
     call_id: str | None = None  # the call that a tool's message answers
+    images: Sequence[Image] = ()  # `content` has their marks
+
+    @classmethod
+    def of(cls, role: Role, parts: Iterable[Part], call_id: str | None = None) -> "Message":
+        content, images = join_parts(parts)
+        return cls(role, content, call_id=call_id, images=images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,3 +94,7 @@ class Conversation:
     ending: Literal["new_turn", "continue", "closed"] = "new_turn"
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     add_special_tokens: bool = False  # a template writes its own
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]

@@ -48,10 +48,11 @@ def messages_for(
 
 def _shielded(message: Message, shield: Shield) -> Message:
     """Before messages are joined, which loses track of who wrote what."""
-    if message.role not in ("user", "tool"):
-        return message
-    content = shield.hide(message.content)
-    return message if content is message.content else replace(message, content=content)
+    hide = shield.hide if message.role in ("user", "tool") else shield.hide_reserved
+    content = hide(message.content)
+    thought = message.thought and shield.hide_reserved(message.thought)
+    same = content is message.content and thought is message.thought
+    return message if same else replace(message, content=content, thought=thought)
 
 
 def _with_known_roles(messages: list[Message], traits: Traits) -> list[Message]:

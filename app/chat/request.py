@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ..errors import RequestError, excerpt
 from ..generation.choice import Choice, Delta
@@ -19,6 +19,9 @@ from .formats.known import COMMON, THINK
 from .formats.parser import Expected, ReplyParser
 from .model import ChatModel, chat_model
 from .prompt import render_prompt
+
+if TYPE_CHECKING:
+    from ..vision.processor import PreparedImage
 
 _INLINE_TOKENS = 2**13
 
@@ -93,13 +96,16 @@ async def prepare_chat(
     service.check_options(options, 1)
     format = _model_of(service).format
     tools = _callable_tools(conversation, format)
-    text = await render_chat(service, conversation)
+    text, images = await _render(service, conversation, only_count=False)
     prompt = await service.prompts.encode(
         text,
         add_special_tokens=conversation.add_special_tokens,
         truncate=truncate,
         param="messages",
     )
+    if images and (processor := service.image_processor):
+        placed = await asyncio.to_thread(processor.place, prompt.token_ids, images)
+        prompt = replace(prompt, images=placed)
 
     choice, thought = conversation.tool_choice, format.thought
     ending = text.text[-256:].rstrip()
@@ -144,10 +150,26 @@ async def prepare_chat(
 
 async def render_chat(service: Service, conversation: Conversation) -> MarkedText:
     """The prompt's text, for `service.prompts`."""
+    return (await _render(service, conversation, only_count=True))[0]
+
+
+async def _render(
+    service: Service, conversation: Conversation, only_count: bool
+) -> tuple[MarkedText, list["PreparedImage"]]:
     model, max_len = _model_of(service), service.info.max_model_len
-    return await asyncio.to_thread(
-        lambda: render_prompt(model, conversation, service.prompts.spellings, max_len)
+    prepared, marker = {}, ""
+    if images := conversation.images:
+        from .images import prepare_images, without_images  # Pillow would slow every start
+
+        if processor := service.image_processor:
+            prepared = await prepare_images(service, processor, images, only_count)
+            marker = processor.marker
+        else:
+            conversation = without_images(service, conversation)
+    text = await asyncio.to_thread(
+        lambda: render_prompt(model, conversation, service.prompts.spellings, max_len, marker)
     )
+    return text, [prepared[image] for image in text.images if not only_count]
 
 
 def _model_of(service: Service) -> ChatModel:

@@ -23,15 +23,18 @@ _CUT = "TAILRACE0CONTINUES0HERE"
 
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        """`sources` has a `default`, and may have a `tool_use` for requests with tools."""
+        """`sources` has a `default`, and may have `tool_use` and `images` for such requests."""
         constants = {**special_tokens, "documents": None}
         self.plain = self.with_tools = Compiled(sources["default"], constants)
         if "tool_use" in sources:
             self.with_tools = Compiled(sources["tool_use"], constants)
+        self.with_images = Compiled(sources["images"], constants) if "images" in sources else None
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, given: str | None) -> "ChatTemplate | None":
         sources = {"default": _read_given(given)} if given else tokenizer.chat_templates
+        if not given and (own := tokenizer.processor_template) and own != sources.get("default"):
+            sources = sources | {"images": own}
         return cls(sources, tokenizer.special_tokens) if "default" in sources else None
 
 

@@ -106,10 +106,6 @@ def _speculative_config(value: Any) -> dict[str, Any]:
     return {"--speculate": model}
 
 
-def _media_limits(value: Any) -> dict[str, Any]:
-    return _needs(_MEDIA)(any(as_object(value).values()))
-
-
 def _lora_adapters(value: str) -> dict[str, Any]:
     """In TGI's list, an entry's revision is no part of its name."""
     entries = [entry.strip() for entry in value.split(",")]
@@ -169,8 +165,6 @@ ALIASES = {
     "--max-top-n-tokens": "--max-logprobs",
 }
 
-_MEDIA = "images, audio and video"
-
 # A flag that ends in = takes a value, one that ends in + takes several, and the rest are switches.
 _TABLE: dict[str, Rule] = {
     # Honoured.
@@ -204,7 +198,7 @@ _TABLE: dict[str, Rule] = {
     """
     --enable-auto-tool-choice --tool-call-parser= --tool-parser-plugin= --tool-call-parser-plugin=
     --reasoning-parser= --reasoning-parser-plugin= --guided-decoding-backend=
-    --structured-outputs-config= --language-model-only --skip-mm-profiling
+    --structured-outputs-config= --skip-mm-profiling
     --block-size= --swap-space= --num-gpu-blocks-override= --prefix-caching-hash-algo=
     --disable-hybrid-kv-cache-manager --mamba-cache-mode= --mamba-backend= --mamba-cache-dtype=
     --mamba-ssm-cache-dtype= --async-scheduling --enable-chunked-prefill --num-scheduler-steps=
@@ -252,11 +246,9 @@ _TABLE: dict[str, Rule] = {
     "--lora-dtype=": _needs("adapters in a type of their own", "auto"),
     "--lora-target-modules+": _needs("a part of each adapter"),
     "--default-mm-loras= --enable-tower-connector-lora": _needs("adapters for images and audio"),
-    "--limit-mm-per-prompt=": _media_limits,
-    """
-    --allowed-local-media-path= --allowed-media-domains+ --mm-processor-kwargs= --media-io-kwargs=
-    --video-pruning-rate= --omni
-    """: _needs(_MEDIA),
+    "--allowed-local-media-path=": _needs("images from local files; send data URLs"),
+    "--mm-processor-kwargs= --media-io-kwargs=": _needs("preprocessing other than the model's own"),
+    "--video-pruning-rate= --omni": _needs("audio and video"),
     "--task= --convert=": _task,
     """
     --hf-overrides= --rope-scaling= --rope-factor= --rope-theta= --disable-sliding-window

@@ -1,11 +1,12 @@
 """Turns a client's text or ids into a checked prompt."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import RequestError, excerpt
+from ..protocol import Image
 from ..text.plain import MarkedText, Spellings
 from ..text.tokenizer import Tokenizer
 
@@ -18,6 +19,7 @@ _CHUNK_CHARACTERS = 2**17  # the tokenizer needs hundreds of bytes for each toke
 class Prompt:
     token_ids: list[int]
     text: str | None = None  # as the client wrote it, if the ids are just that
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,14 @@ def too_long(detail: str, max_len: int, param: str) -> RequestError:
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, max_len: int, bos_id: int | None
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        max_len: int,
+        bos_id: int | None,
+        image_ids: Collection[int] = (),
     ) -> None:
-        self.tokenizer, self.spellings = tokenizer, Spellings(tokenizer)
+        self.tokenizer, self.spellings = tokenizer, Spellings(tokenizer, image_ids)
         self._vocab_size, self._max_len, self._bos_id = vocab_size, max_len, bos_id
         # No longer text can fit the context, so a huge one need never be tokenized.
         self._most_characters = (max_len + 8) * tokenizer.longest_token

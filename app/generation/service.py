@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import time
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -30,6 +31,9 @@ from .pooling import Pooling
 from .prompts import Prompt, PromptEncoder, check_ids, too_long
 from .wakeups import Wakeups
 
+if TYPE_CHECKING:
+    from ..vision.processor import ImageProcessor
+
 
 class Service:
     def __init__(
@@ -53,8 +57,16 @@ class Service:
         base = [served.base] if self.name in served.adapters else []  # MODEL is an adapter
         self.names = dict.fromkeys([*self._own_names, *base, *served.adapters])
         self.tokenizer, self.defaults, self.info, self.engine = tokenizer, defaults, info, engine
+        self.image_processor: ImageProcessor | None = None
+        image_ids = frozenset[int]()
+        if not info.image_refusal:
+            from ..vision.families import read_processor  # Pillow would slow every other start
+
+            self.image_processor = processor = read_processor(self.folder)
+            image_ids = tokenizer.ids_of([processor.marker]) | {processor.token_id}
+            tokenizer.special_ids |= image_ids  # not every tokenizer calls them special
         self.prompts = PromptEncoder(
-            tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id
+            tokenizer, info.vocab_size, info.max_model_len, defaults.bos_id, image_ids
         )
         self.pooling = pooling
         self._texts = pooling and PooledTexts(
@@ -147,6 +159,7 @@ class Service:
                     constrained=bool(grammar or limits),
                     source=source,
                     adapter=adapter,
+                    images=list(prompt.images),
                 )
                 detokenizer = Detokenizer(self.tokenizer, skipped, starts_text)
                 index = len(generation.choices)

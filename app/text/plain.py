@@ -31,8 +31,10 @@ class MarkedText:
 class Spellings:
     """A tokenizer's special tokens, as text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, reserved: Iterable[int] = ()) -> None:
+        """No message's text may become a `reserved` special token, whoever wrote it."""
         self._tokenizer = tokenizer
+        self.reserved = {self.spell(token): token for token in reserved}
         self._ids = {self.spell(token): token for token in tokenizer.special_ids}
         self._longest = max(map(len, self._ids), default=0)
         self._pattern = re.compile(_alternatives(self._ids) or "(?!)")
@@ -123,10 +125,20 @@ class Shield:
         if not self._spellings.occur_in(text):
             return text
         hidden, count = self._spellings.replace(text, self._nonce + "{}x")
+        self._add(count)
+        return hidden
+
+    def hide_reserved(self, text: str) -> str:
+        for spelling, token in self._spellings.reserved.items():
+            if count := text.count(spelling):
+                self._add(count)
+                text = text.replace(spelling, f"{self._nonce}{token}x")
+        return text
+
+    def _add(self, count: int) -> None:
         self._count += count
         if self._count > MAX_SPELLINGS:
             raise _too_many()
-        return hidden
 
     def hide_in(self, value: Any) -> Any:
         """In every string and key of a JSON value. Most have none, which one search shows."""

@@ -96,6 +96,14 @@ class Tokenizer:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StartupError(f"Cannot read the chat template in {folder}: {error}.") from None
 
+    @cached_property
+    def processor_template(self) -> str | None:
+        """The one that transformers takes for images, if it is not among `chat_templates`."""
+        if not self._folder or (self._folder / "chat_template.jinja").exists():
+            return None
+        found = read_json(self._folder / "chat_template.json", optional=True).get("chat_template")
+        return found if isinstance(found, str) else None
+
     def vocabulary(self) -> dict[str, int]:
         """The tokens that the model knows. The tokenizer's class may have appended others."""
         return {token: i for token, i in self.backend.get_vocab().items() if i < self.size}

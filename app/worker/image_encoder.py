@@ -38,6 +38,8 @@ def load_tower(
         return None, "it has no vision tower"
     if settings.language_model_only:
         return None, "the server runs with --language-model-only"
+    if not settings.max_images:
+        return None, "--limit-mm-per-prompt allows no image"
     from ..vision.families import PROCESSORS, read_processor
 
     if (kind := config.text("model_type")) not in PROCESSORS:

@@ -6,6 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, Tag
 
+from ...chat.content import Image as ChatImage
+from ...chat.content import Part, join_parts
+from ...chat.conversation import Message
 from ..agents import by_type, or_text, unreadable
 from ..http.body import Json, Schema
 from .tools import Tool
@@ -37,8 +40,29 @@ _Texts = Annotated[list[Text], Field(fail_fast=True)]
 Texts = Annotated[_Texts, or_text(_Texts, _text_block)]
 
 
+class ImageData(Schema):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class ImageUrl(Schema):
+    type: Literal["url"]
+    url: str
+
+
+class StoredImage(Schema):
+    """On Anthropic's servers."""
+
+    type: Literal["file"]
+
+
 class Image(Schema):
     type: Literal["image"]
+    source: Annotated[ImageData | ImageUrl | StoredImage, Field(discriminator="type")]
 
 
 class Source(Schema):
@@ -83,10 +107,14 @@ _Results = Annotated[
 ]
 
 
-def text_of(block: Readable, refuse_media: bool) -> str:
+def part_of(block: Readable, refuse_media: bool) -> Part:
     match block:
         case Text():
             return block.text
+        case Image(source=ImageData() | ImageUrl() as image):
+            return ChatImage(image.url, may_be_left_out=not refuse_media)
+        case Image():
+            return unreadable("image with a file_id", refuse_media, "messages")
         case ToolReference():
             return f"The tool {block.tool_name} can now be called."
         case SearchResult():
@@ -105,10 +133,11 @@ class ToolResult(Schema):
     is_error: bool = False
 
     @property
-    def text(self) -> str:
+    def message(self) -> Message:
         """Templates have no field for a failure, so the model is told in words."""
-        text = "\n".join(text_of(block, refuse_media=False) for block in self.content)
-        return f"Error: {text}" if self.is_error else text
+        text, images = join_parts(part_of(block, refuse_media=False) for block in self.content)
+        text = f"Error: {text}" if self.is_error else text
+        return Message("tool", text, call_id=self.tool_use_id, images=images)
 
 
 class ToolUse(Schema):

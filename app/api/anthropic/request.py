@@ -1,6 +1,7 @@
 """The request of /v1/messages, and its translation into a conversation."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Literal
 
@@ -23,7 +24,7 @@ from .blocks import (
     ToolReference,
     ToolResult,
     ToolUse,
-    text_of,
+    part_of,
     without_billing_header,
 )
 from .tools import Tool, ToolChoice
@@ -167,13 +168,13 @@ def _turn(role: Role, blocks: list[Block], fresh: bool) -> Iterator[chat.Message
             raise RequestError(f"A {block.type} block belongs in a message of the {owner}.")
     results = [block for block in blocks if isinstance(block, ToolResult)]
     for result in results:
-        yield chat.Message("tool", result.text, call_id=result.tool_use_id)
-    texts = [text_of(b, fresh and not results) for b in blocks if isinstance(b, Readable)]
+        yield result.message
+    parts = [part_of(b, fresh and not results) for b in blocks if isinstance(b, Readable)]
     if role == "assistant":
         thought = "\n".join(filter(None, (b.text for b in blocks if isinstance(b, Thinking))))
         calls = [chat.PastCall(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUse)]
-        yield chat.Message(role, "\n".join(texts), thought=thought or None, calls=calls)
-    elif texts:
-        yield chat.Message(role, "\n".join(texts))
+        yield replace(chat.Message.of(role, parts), thought=thought or None, calls=calls)
+    elif parts:
+        yield chat.Message.of(role, parts)
     elif role == "user" and not results:
         raise RequestError("A user message needs content.")

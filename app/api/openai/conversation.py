@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from ...chat import conversation as chat
+from ...chat.content import Image, Part, join_parts
 from ...chat.conversation import MAX_MESSAGES, MAX_TOOLS, TOOL_NAME, Effort, Role
 from ...errors import RequestError
 from ...text.constraints import Constraint
@@ -21,6 +22,35 @@ class RefusalPart(Schema):
     text: str = Field(alias="refusal")
 
 
+class ImageUrl(Schema):
+    url: str  # `detail` is a hint for OpenAI's own models; here the checkpoint sets the size
+
+
+class ImagePart(Schema):
+    type: Literal["image_url"]
+    image_url: str | ImageUrl
+
+    def translated(self) -> Image:
+        return Image(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+
+
+class OtherMediaPart(Schema):
+    type: Literal["input_audio", "audio_url", "audio", "video_url", "video", "file"]
+
+
+_Part = TextPart | RefusalPart | ImagePart | OtherMediaPart
+
+
+def _translated(part: _Part) -> Part:
+    if isinstance(part, OtherMediaPart):
+        raise RequestError(
+            f"A part of type {part.type} is not supported: only text and images are.",
+            "messages",
+            "unsupported_parameter",
+        )
+    return part.translated() if isinstance(part, ImagePart) else part.text
+
+
 class CalledFunction(Schema):
     name: str
     arguments: Annotated[str | Json, expecting("a string of JSON, or an object")] = ""
@@ -35,8 +65,8 @@ class ToolCall(Schema):
 class Message(Schema):
     role: Role
     content: Annotated[
-        str | Annotated[list[TextPart | RefusalPart], Field(fail_fast=True)] | None,
-        expecting("a string or a list of text parts"),
+        str | Annotated[list[_Part], Field(fail_fast=True)] | None,
+        expecting("a string or a list of text and image_url parts"),
     ] = None
     refusal: str | None = None
     name: str | None = None
@@ -48,11 +78,11 @@ class Message(Schema):
     unsupported = ("audio", "function_call")
 
     def translated(self) -> chat.Message:
-        content = self.content
+        content, images = self.content, list[Image]()
         if content is None and self.role != "assistant":
             raise RequestError(f"A {self.role} message needs content.", "messages")
         if isinstance(content, list):
-            content = "\n".join(part.text for part in content)
+            content, images = join_parts(map(_translated, content))
         return chat.Message(
             role=self.role,
             content=content or self.refusal or "",
@@ -63,6 +93,7 @@ class Message(Schema):
                 for call in self.tool_calls or ()
             ],
             call_id=self.tool_call_id,
+            images=images,
         )
 
 

@@ -12,7 +12,9 @@ _ASSETS = [
 ]
 _HEADERS = {
     # The browser itself then refuses anything from elsewhere, and any script in a model's output.
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

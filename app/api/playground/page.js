@@ -2,6 +2,7 @@
 
 import { asCurl, stream } from "./client.js";
 import { fitContext } from "./context.js";
+import { Attachments, userMessage } from "./images.js";
 import { Monitor } from "./monitor.js";
 import { inspectTokens } from "./probability.js";
 import { load, save } from "./storage.js";
@@ -14,6 +15,7 @@ const keptFields = [...$("settings").elements].filter((field) => field.name); //
 const valueName = (field) => (field.type === "checkbox" ? "checked" : "value");
 
 const monitor = new Monitor(showServer);
+const attached = new Attachments($("images"));
 let turns = []; // of both modes, without the one that is running
 let running = null;
 let lastRequest = null;
@@ -24,7 +26,7 @@ const shownTurns = () => turns.filter((turn) => turn.mode === mode());
 // Requests
 
 /** Gives a function that builds the request without the first so many turns. */
-function requestBuilder(text) {
+function requestBuilder(text, images) {
   const body = { stream: true };
   for (const { name, value, type } of $("numbers").querySelectorAll("input")) {
     if (value) body[name] = type === "number" ? Number(value) : BigInt(value);
@@ -36,7 +38,7 @@ function requestBuilder(text) {
   const earlier = shownTurns();
   return (leftOut = 0) => {
     const history = earlier.slice(leftOut).flatMap((turn) => turn.messages);
-    return { path: "v1/chat/completions", body: { messages: [...system, ...history, { role: "user", content: text }], ...body } };
+    return { path: "v1/chat/completions", body: { messages: [...system, ...history, userMessage(text, images)], ...body } };
   };
 }
 
@@ -48,12 +50,13 @@ function settingsAreValid() {
 
 async function send() {
   const prompt = $("prompt").value;
-  if (running || !prompt.trim() || !settingsAreValid()) return;
-  const turn = new Turn({ mode: mode(), prompt });
+  const images = mode() === "chat" ? attached.urls : [];
+  if (running || !(prompt.trim() || images.length) || !settingsAreValid()) return;
+  const turn = new Turn({ mode: mode(), prompt, images });
   const controller = new AbortController();
   $("transcript").append(turn.element);
   turn.element.scrollIntoView({ block: "end" });
-  if (turn.mode === "chat") $("prompt").value = "";
+  if (turn.mode === "chat") [$("prompt").value, attached.urls] = ["", []];
   failure = $("status").textContent = "";
   setRunning({ turn, controller });
   monitor.check();
@@ -65,6 +68,7 @@ async function send() {
     if (!stopped && error.status !== 401) failure = error.message; // the monitor explains a 401
     if (turn.isEmpty) {
       $("prompt").value = draftWith(turn);
+      attached.urls = [...turn.images, ...attached.urls];
       turn.element.remove();
     } else {
       turn.note(stopped ? "stopped" : "cut off");
@@ -75,7 +79,7 @@ async function send() {
 }
 
 async function answer(turn, signal) {
-  const build = requestBuilder(turn.prompt);
+  const build = requestBuilder(turn.prompt, turn.images);
   try {
     await receive(turn, build(), signal);
   } catch (error) {
@@ -106,13 +110,22 @@ async function copyCurl() {
   if (!settingsAreValid()) return;
   const draft = $("prompt").value;
   const needsKey = Boolean(monitor.key) || monitor.keyRefused;
-  const command = asCurl(draft || !lastRequest ? requestBuilder(draft)() : lastRequest, needsKey);
+  const command = asCurl(draft || attached.urls.length || !lastRequest ? requestBuilder(draft, attached.urls)() : lastRequest, needsKey);
   try {
     await navigator.clipboard.writeText(command);
     $("status").textContent = needsKey ? "Copied. It needs your API key in TAILRACE_API_KEY." : "Copied";
   } catch {
     prompt("Copy this command:", command.replaceAll("\\\n  ", "")); // plain HTTP has no clipboard
   }
+}
+
+/** Takes the files of a paste or a drop. */
+async function attach(event, { files }) {
+  if (!files.length) return;
+  event.preventDefault();
+  failure = mode() === "chat" ? await attached.add([...files]) : "Only a chat takes images.";
+  showServer();
+  $("prompt").focus();
 }
 
 // Display
@@ -154,7 +167,7 @@ function showSettings(shown) {
 
 function showMode() {
   $("prompt").placeholder = mode() === "chat" ? "Write a message" : "Write the start of a text";
-  $("system-field").hidden = mode() !== "chat";
+  $("system-field").hidden = $("images").hidden = mode() !== "chat";
   $("transcript").replaceChildren(...shownTurns().map((turn) => turn.element));
   $("transcript").scrollTop = $("transcript").scrollHeight;
   lastRequest = null;
@@ -168,14 +181,16 @@ function keep() {
   return save({
     mode: mode(),
     draft: turn?.isEmpty ? draftWith(turn) : $("prompt").value,
+    images: [...(turn?.isEmpty ? turn.images : []), ...attached.urls],
     settings: Object.fromEntries(keptFields.map((field) => [field.name, field[valueName(field)]])),
     turns: [...turns, ...cutShort],
   });
 }
 
-function restore({ mode = "chat", draft = "", settings = {}, turns: kept = [] }) {
+function restore({ mode = "chat", draft = "", images = [], settings = {}, turns: kept = [] }) {
   modeButton(mode).checked = true;
   $("prompt").value ||= draft;
+  attached.urls = images;
   for (const field of keptFields) {
     if (field.name in settings) field[valueName(field)] = settings[field.name];
   }
@@ -197,6 +212,15 @@ $("prompt").addEventListener("keydown", (event) => {
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing) running?.controller.abort();
 });
+document.addEventListener("paste", (event) => {
+  // Office programs copy a picture of the text beside the text itself.
+  const { types } = event.clipboardData;
+  if (!(types.includes("text/plain") && types.includes("text/html"))) attach(event, event.clipboardData);
+});
+document.addEventListener("dragover", (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+});
+document.addEventListener("drop", (event) => attach(event, event.dataTransfer));
 $("stop").addEventListener("click", () => running?.controller.abort());
 $("clear").addEventListener("click", () => {
   turns = turns.filter((turn) => turn.mode !== mode());

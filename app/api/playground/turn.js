@@ -1,5 +1,6 @@
 // A prompt and its answer, as it streams. Text only ever enters the page as text nodes.
 
+import { picture, userMessage } from "./images.js";
 import { tokenElement } from "./probability.js";
 
 function element(className, ...children) {
@@ -22,15 +23,15 @@ export class Turn {
   #first = null;
 
   /** The fields are what a reload keeps. A token is a pair of its text and its logprob. */
-  constructor({ mode, prompt, reasoningTokens = [], textTokens = [], figures = "", notes = [] }) {
-    Object.assign(this, { mode, prompt, reasoningTokens, textTokens, figures, notes });
+  constructor({ mode, prompt, images = [], reasoningTokens = [], textTokens = [], figures = "", notes = [] }) {
+    Object.assign(this, { mode, prompt, images, reasoningTokens, textTokens, figures, notes });
     const chat = mode === "chat";
     if (!chat) this.#text.append(Object.assign(tokenElement([prompt, null]), { className: "given" }));
     for (const token of reasoningTokens) this.#reasoning.append(tokenElement(token));
     for (const token of textTokens) this.#text.append(tokenElement(token));
     const answer = element(`answer ${chat ? "assistant" : "completion"}`, this.#reasoning, this.#text, this.#figures);
     Object.assign(answer, { tabIndex: 0, role: "group", ariaLabel: "Answer. The arrow keys give each token's probability." });
-    this.element = element("turn", ...(chat ? [element("user", prompt)] : []), answer);
+    this.element = element("turn", ...(chat ? [element("user", ...images.map(picture), prompt)] : []), answer);
     this.#showFigures();
   }
 
@@ -44,7 +45,7 @@ export class Turn {
 
   get messages() {
     const content = this.textTokens.map(([text]) => text).join("");
-    return [{ role: "user", content: this.prompt }, { role: "assistant", content }];
+    return [userMessage(this.prompt, this.images), { role: "assistant", content }];
   }
 
   add({ choices: [choice], usage }, contextLength) {

@@ -18,6 +18,7 @@ from ...loading.served import fetch_served
 # These choose where and how fast a job runs, or let a failed line pass, so a rerun may change
 # them. Every other setting counts as a change to the answers.
 _FREE_SETTINGS = {
+    "allowed_media_domains",
     "attention",
     "device",
     "enable_lora",
@@ -26,6 +27,8 @@ _FREE_SETTINGS = {
     "executor",
     "gpu_memory_utilization",
     "kv_cache_tokens",
+    "language_model_only",
+    "limit_mm_per_prompt",
     "max_loras",
     "max_model_len",
     "max_num_batched_tokens",

@@ -8,9 +8,11 @@ from msgspec.json import encode
 from pydantic import AliasChoices, Field, Tag
 
 from ....chat import conversation as chat
+from ....chat.content import Image, Part
 from ....chat.conversation import MAX_MESSAGES
 from ...agents import by_type, or_text, unreadable
 from ...http.body import Json, Schema
+from ..conversation import ImageUrl
 from .tools import RAW_INPUT, Tools, full_name, offers
 
 _TEXT_PARTS = ("", "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
@@ -19,6 +21,7 @@ _MEDIA = {
     "image_url": "image",
     "input_file": "file",
     "input_audio": "audio",
+    "input_video": "video",
     "encrypted_content": "encrypted content",
 }
 
@@ -29,24 +32,34 @@ class TextPart(Schema):
 
 class MediaPart(Schema):
     type: str
+    image_url: str | ImageUrl | None = None
+
+    def translated(self, refuse: bool) -> Part:
+        kind, url = _MEDIA[self.type], self.image_url
+        if kind == "image" and url is not None:
+            return Image(url if isinstance(url, str) else url.url, "input", not refuse)
+        return unreadable("image with no image_url" if kind == "image" else kind, refuse, "input")
 
 
 _Part = Annotated[
     Annotated[TextPart, Tag("text")] | Annotated[MediaPart, Tag("media")],
     by_type(
         lambda kind, _: "text" if kind in _TEXT_PARTS else "media" if kind in _MEDIA else None,
-        "a part of type input_text, output_text or refusal",
+        "a part of type input_text, input_image, output_text or refusal",
     ),
 ]
 _Parts = Annotated[list[_Part], Field(fail_fast=True)]
 Parts = Annotated[_Parts, or_text(_Parts, lambda text: {"text": text})]
 
 
-def _text_of(parts: Parts, refuse_media: bool = False) -> str:
+def _translated(parts: Parts, refuse_media: bool = False) -> list[Part]:
+    return [p.text if isinstance(p, TextPart) else p.translated(refuse_media) for p in parts]
+
+
+def _text_of(parts: Parts) -> str:
+    """Of what the assistant wrote, which has no images."""
     return "\n".join(
-        part.text
-        if isinstance(part, TextPart)
-        else unreadable(_MEDIA[part.type], refuse_media, "input")
+        part.text if isinstance(part, TextPart) else unreadable(_MEDIA[part.type], False, "input")
         for part in parts
     )
 
@@ -99,8 +112,8 @@ class CallOutput(Schema):
     output: Parts = Field(default_factory=list)
 
     @property
-    def text(self) -> str:
-        return _text_of(self.output)
+    def parts(self) -> list[Part]:
+        return _translated(self.output)
 
 
 class BuiltinOutput(Schema):
@@ -109,10 +122,13 @@ class BuiltinOutput(Schema):
     output: Any = ""
 
     @property
-    def text(self) -> str:
-        if self.type == "computer_call_output":
-            return unreadable("screenshot", False, "input")
-        return self.output if isinstance(self.output, str) else encode(self.output).decode()
+    def parts(self) -> list[Part]:
+        match self.type, self.output:
+            case "computer_call_output", {"image_url": str(url)}:
+                return [Image(url, "input", may_be_left_out=True)]
+            case "computer_call_output", _:
+                return [unreadable("screenshot", False, "input")]
+        return [self.output if isinstance(self.output, str) else encode(self.output).decode()]
 
 
 class MoreTools(Schema):
@@ -122,8 +138,8 @@ class MoreTools(Schema):
     tools: Tools
 
     @property
-    def text(self) -> str:
-        return f"These tools can now be called: {', '.join(offers(self.tools)) or 'none'}."
+    def parts(self) -> list[Part]:
+        return [f"These tools can now be called: {', '.join(offers(self.tools)) or 'none'}."]
 
 
 class Reference(Schema):
@@ -211,12 +227,12 @@ def messages_of(items: Sequence[Item]) -> Iterator[chat.Message]:
             yield from turn.finish()
             # Some agents pass on a tool's image as a message from the user.
             fresh = item is items[-1] and not after_result
-            yield chat.Message(item.role, _text_of(item.content, refuse_media=fresh))
+            yield chat.Message.of(item.role, _translated(item.content, refuse_media=fresh))
         elif isinstance(item, CallOutput | BuiltinOutput) or (
             isinstance(item, MoreTools) and item.call_id
         ):
             yield from turn.finish()
-            yield chat.Message("tool", item.text, call_id=item.call_id)
+            yield chat.Message.of("tool", item.parts, item.call_id)
         elif isinstance(item, Foreign) and item.type == "compaction":
             yield from turn.finish()
             yield chat.Message("user", unreadable("encrypted summary", False, "input"))

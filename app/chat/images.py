@@ -1,0 +1,115 @@
+"""Makes a conversation's images ready for the model, or leaves them out if it reads only text."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ..errors import RequestError
+from ..generation.prompts import too_long
+from ..generation.service import Service
+from ..media import files, urls
+from ..media.limits import MAX_REQUEST_PIXELS, BadImage, ByteBudget
+from ..vision.processor import ImageProcessor, PreparedImage
+from .content import Image, join_parts, split_parts
+from .conversation import Conversation, Message
+
+_AT_ONCE = 4
+# Few threads bound the memory of decoded files, and leave the default pool to text.
+_decoders = ThreadPoolExecutor(_AT_ONCE, "images")
+_NOTE = "[The image is left out: this model reads only text.]"
+
+
+def without_images(service: Service, conversation: Conversation) -> Conversation:
+    """Claude Code knows the refusal's first words, and tries again without the image."""
+    for image in conversation.images:
+        if not image.may_be_left_out:
+            raise RequestError(
+                f"Could not process image: {service.name} reads only text, since "
+                f"{service.info.image_refusal}; send the message without it.",
+                image.param,
+                "unsupported_parameter",
+            )
+
+    def noted(message: Message) -> Message:
+        parts = split_parts(message.content, {image.mark: image for image in message.images})
+        content, _ = join_parts(part if isinstance(part, str) else _NOTE for part in parts)
+        return replace(message, content=content, images=())
+
+    messages = [noted(message) if message.images else message for message in conversation.messages]
+    return replace(conversation, messages=messages)
+
+
+async def prepare_images(
+    service: Service, processor: ImageProcessor, images: list[Image], only_count: bool
+) -> dict[Image, PreparedImage]:
+    """Sets each one's `placeholders`. To count tokens, no pixels need be kept."""
+    if len(images) > (most := service.settings.max_images):
+        raise RequestError(
+            f"The request has {len(images)} images, and --limit-mm-per-prompt allows {most}.",
+            images[0].param,
+        )
+    loop, max_len = asyncio.get_running_loop(), service.info.max_model_len
+    budget, pixels, tokens = ByteBudget(), 0, 0
+    prepared: dict[Image, PreparedImage] = {}
+
+    async def read(image: Image) -> None:
+        nonlocal pixels
+        if image.file is None and urls.is_data_url(image.url):
+            image.file = await asyncio.to_thread(urls.read_data_url, image.url, budget)
+        elif image.file is None:
+            image.file = await urls.fetch(image.url, service.settings.media_domains, budget)
+        size = await asyncio.to_thread(files.count_pixels, image.file)
+        if (pixels := pixels + size) > MAX_REQUEST_PIXELS:
+            raise BadImage(f"a request's images may have {MAX_REQUEST_PIXELS:,} pixels in all")
+
+    async def decode(image: Image) -> None:
+        nonlocal tokens
+        if only_count and image.placeholders:
+            return
+        ready = await loop.run_in_executor(_decoders, _prepare, processor, image.file or b"")
+        image.placeholders = ready.text
+        if not only_count:
+            prepared[image] = ready
+            if (tokens := tokens + ready.token_count) > max_len:
+                raise too_long(f"the images alone have {tokens} or more", max_len, image.param)
+
+    # Every header is checked before any file is decoded.
+    await _for_each(images, read)
+    await _for_each(images, decode)
+    return prepared
+
+
+def _prepare(processor: ImageProcessor, file: bytes) -> PreparedImage:
+    try:
+        return processor.prepare(files.decode(file))
+    except RequestError as error:
+        raise BadImage(str(error)[0].lower() + str(error)[1:].rstrip(".")) from None
+
+
+async def _for_each(images: list[Image], work: Callable[[Image], Awaitable[None]]) -> None:
+    """A few at a time, so that requests take turns. The first failure ends the rest."""
+    remaining = enumerate(images, 1)
+
+    async def take_turns() -> None:
+        for number, image in remaining:
+            with _named(number, image):
+                await work(image)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in images[:_AT_ONCE]:
+                group.create_task(take_turns())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+@contextmanager
+def _named(number: int, image: Image) -> Iterator[None]:
+    try:
+        yield
+    except BadImage as cause:
+        raise RequestError(
+            f"Could not process image {number}: {cause}.", image.param, "invalid_image"
+        ) from None

@@ -1,0 +1,26 @@
+"""The limits on images."""
+
+MAX_BYTES = 20 * 2**20
+MAX_PIXELS = 2**26
+MAX_REQUEST_BYTES = 64 * 2**20
+MAX_REQUEST_PIXELS = 2**29
+MAX_REDIRECTS = 5
+FETCH_SECONDS = 10.0
+
+
+class BadImage(Exception):
+    """Its message is the cause, as a clause. The caller says which image it was."""
+
+
+class ByteBudget:
+    """Counts a request's bytes as they arrive."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def spend(self, more: int, file_size: int) -> None:
+        self._spent += more
+        if file_size > MAX_BYTES:
+            raise BadImage(f"it is over {MAX_BYTES // 2**20} MiB")
+        if self._spent > MAX_REQUEST_BYTES:
+            raise BadImage(f"a request's images may have {MAX_REQUEST_BYTES // 2**20} MiB in all")
