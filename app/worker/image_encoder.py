@@ -54,7 +54,7 @@ def load_tower(
         from ..models.towers.families import build_tower  # importing transformers takes seconds
 
         return build_tower(folder, processor, checkpoint, ops), ""
-    except (StartupError, ValueError, KeyError) as error:
+    except StartupError as error:
         return None, f"its vision tower is unusable ({first_line(error).rstrip('.')})"
 
 

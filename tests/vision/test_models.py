@@ -188,6 +188,7 @@ def test_placeholders_must_match_the_images(checkpoints):
         ("preprocessor_config.json", {"do_resize": False}, "do_resize"),
         ("preprocessor_config.json", {"image_processor_type": "Other"}, "'Other'"),
         ("processor_config.json", {"image_seq_len": 9}, "a tile's tokens 9"),
+        ("config.json", {"scale_factor": "two"}, "transformers cannot build it"),
         (None, None, "lacks the tensor model.connector"),
     ],
 )

@@ -66,7 +66,7 @@ class PackedModel(TransformersModel):
     ) -> tuple[Tensor, None]:
         """Called by transformers: [1, head, token, dim] in, [1, token, head, dim] out."""
         positions, layers = arguments["tailrace_step"]
-        layer, (blocks, slots, attention) = next(layers)
+        layer, (blocks, slots, attention, _) = next(layers)
         heads, count = layer.heads, query.shape[2]
         window = arguments.get("sliding_window") or 0
         shapes = [(1, size, count, heads.dim) for size in (heads.query, heads.kv, heads.kv)]

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
-from ...errors import StartupError
+from ...errors import StartupError, first_line
 from ...loading.checkpoint import Checkpoint
 from ...ops.base import Ops
 from ...vision.families import (
@@ -143,9 +143,19 @@ _TOWERS: dict[type[ImageProcessor], type[Tower]] = {
 
 
 def build_tower(folder: Path, processor: ImageProcessor, checkpoint: Checkpoint, ops: Ops) -> Tower:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    with no_init_weights():
-        return _TOWERS[type(processor)](config, processor, checkpoint, ops)
+    logs: Any = transformers.logging
+    verbosity = logs.get_verbosity()
+    logs.set_verbosity_error()  # it warns about the text model's settings, which it does not run
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with no_init_weights():
+            return _TOWERS[type(processor)](config, processor, checkpoint, ops)
+    except (StartupError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # its checks of a config raise many types
+        raise StartupError(f"transformers cannot build it: {first_line(error)}") from None
+    finally:
+        logs.set_verbosity(verbosity)
 
 
 def _vision_model(config: Any) -> Any:
