@@ -52,6 +52,7 @@ class Rig:
             tokenizer=tokenizer,
             defaults=Defaults(dict.fromkeys(SAMPLING, 1), None, frozenset([STOP]), None),
             grammars=None,
+            pooling=None,
             info=ready,
             engine=self.engine,
         )
