@@ -19,7 +19,7 @@ class ScriptedWorkers:
         self._max_len, self._inbox, self._texts = settings.max_model_len, asyncio.Queue(), {}
         self._masked = asyncio.Event()
 
-    def load(self, folder, tokenizer_size):
+    def load(self, folder, tokenizer_size, adapters):
         self._folder, self._vocab_size = folder, tokenizer_size
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._eos = self._tokenizer.token_to_id("</s>")
