@@ -27,7 +27,7 @@ Part = str | Image
 
 def join_parts(parts: Iterable[Part]) -> tuple[str, list[Image]]:
     """A line break parts two texts. What stands around an image is the template's to say."""
-    pieces, images, after_text = list[str](), list[Image](), False
+    pieces, images, after_text = [], [], False
     for part in parts:
         if isinstance(part, Image):
             pieces.append(part.mark)

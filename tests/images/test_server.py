@@ -1,6 +1,8 @@
 """The real SmolVLM, through the real clients."""
 
 import json
+import subprocess
+import sys
 
 import anthropic
 import openai
@@ -203,3 +205,10 @@ def test_images_can_be_turned_off(smolvlm_folder, name, value):
         assert llm.chat([user("Hi")], max_tokens=1).token_ids
         with pytest.raises(RequestError, match=f"reads only text.*--{name.replace('_', '-')}"):
             llm.chat([user(part(RED))])
+
+
+def test_a_server_for_text_starts_without_the_image_libraries():
+    code = "import sys, tailrace.api.application, tailrace.generation.launch; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "tailrace.chat.request" in modules
+    assert not {"PIL", "aiohttp"} & set(modules)

@@ -1,12 +1,17 @@
 """Images reach their places in the prompt, whatever the template takes."""
 
+import json
+
 import pytest
 
 from tailrace.chat.content import Image
 from tailrace.chat.conversation import Conversation, Message, PastCall
+from tailrace.chat.model import chat_model
 from tailrace.chat.prompt import render_prompt
+from tailrace.config import EngineSettings
 from tailrace.errors import RequestError
 from tailrace.text.plain import Spellings
+from tailrace.text.tokenizer import Tokenizer
 from tests.chat.templates import load
 
 PARTS = "{% for p in m.content %}{{ p.text if p.type == 'text' else '[@]' }}{% endfor %}"
@@ -50,3 +55,17 @@ def test_an_image_that_the_template_drops_is_refused():
     messages = [MESSAGES[0], Message("assistant", "a"), Message("user", "b")]
     with pytest.raises(RequestError, match="wrote @ 0 times for 1 images"):
         render_prompt(model, Conversation(messages), Spellings(tokenizer), 1024, "@")
+
+
+def test_images_take_the_processors_template_over_the_tokenizers(tmp_path):
+    sources = {
+        "tokenizer_config.json": "text:{{ messages[0].content }}",
+        "chat_template.json": f"images:{{% for m in messages %}}{PARTS}{{% endfor %}}",
+    }
+    for name, source in sources.items():
+        (tmp_path / name).write_text(json.dumps({"chat_template": source}))
+    tokenizer = Tokenizer(load("{{ 1 }}")[0].backend, {}, folder=tmp_path)
+    model = chat_model(tokenizer, EngineSettings())
+    for parts, expected in (["a"], "text:a"), (["a", ONE], "images:a[11]"):
+        conversation = Conversation([Message.of("user", parts)])
+        assert render_prompt(model, conversation, Spellings(tokenizer), 99, "@").text == expected

@@ -1,8 +1,10 @@
 import asyncio
 import base64
+import contextlib
 from urllib.parse import quote
 
 import pytest
+from yarl import URL
 
 from tailrace.config import EngineSettings
 from tailrace.errors import StartupError
@@ -40,6 +42,22 @@ def test_an_unlisted_host_is_never_asked(listed, unlisted):
     with pytest.raises(BadImage, match="--allowed-media-domains"):
         fetch(direct, [])
     assert not unlisted.asked
+
+
+@pytest.mark.parametrize(
+    ("host", "allowed"),
+    [
+        ("A.test", True),
+        ("x.y.b.test", True),
+        ("b.test", False),
+        ("xb.test", False),
+        ("x.a.test", False),
+        ("a.test.c.test", False),
+    ],
+)
+def test_a_name_must_match_in_whole_labels(host, allowed):
+    with contextlib.nullcontext() if allowed else pytest.raises(BadImage, match="does not list"):
+        urls._allowed(URL(f"https://{host}:444/a.png"), ["a.test", "*.b.test"], "it is on")
 
 
 def test_a_local_file_is_never_read(listed, tmp_path):

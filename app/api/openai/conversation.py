@@ -78,7 +78,8 @@ class Message(Schema):
     unsupported = ("audio", "function_call")
 
     def translated(self) -> chat.Message:
-        content, images = self.content, list[Image]()
+        content = self.content
+        images: list[Image] = []
         if content is None and self.role != "assistant":
             raise RequestError(f"A {self.role} message needs content.", "messages")
         if isinstance(content, list):
