@@ -1,260 +1,17 @@
-"""Flash attention over the paged cache. One kernel runs the jobs of `attention_plan`."""
+"""Plans a step's attention, and launches its kernels."""
 
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...base import Attention, Heads, Limits, Ops, Scoring, Spans
 from ..chip import Chip
-from ..gating import tanh
-from ..launch import admit_next, await_inputs, launch
+from ..launch import launch
 from . import plan as layout
-
-PAGE, SEGMENT = tl.constexpr(layout.PAGE), tl.constexpr(layout.SEGMENT)
-HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
-SMALL_TILE = tl.constexpr(16)  # of large heads, on chips with little shared memory
-LOG2_E = tl.constexpr(1.4426950408889634)
-
-# A running softmax, in base 2: each row's highest score, sum of weights and weighted values.
-# Triton tries to compile the names in annotations, so those that are not its own are quoted.
-State = tuple[tl.tensor, tl.tensor, tl.tensor]
-
-
-@triton.jit
-def _empty(ROWS: tl.constexpr, DIMS: tl.constexpr) -> "State":
-    peak = tl.full((ROWS,), -1e30, tl.float32)
-    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIMS), tl.float32)
-
-
-@triton.jit
-def _merge(state: "State", following: "State") -> "State":
-    """Merging with an empty state changes no bit."""
-    peak, mass, total = state
-    next_peak, next_mass, next_total = following
-    top = tl.maximum(peak, next_peak)
-    old, new = tl.exp2(peak - top), tl.exp2(next_peak - top)
-    total = tl.fma(total, old[:, None], next_total * new[:, None])
-    return top, tl.fma(mass, old, next_mass * new), total
-
-
-@triton.jit
-def _output(state: "State", sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    peak, mass, total = state
-    if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + heads) * LOG2_E - peak)
-    return total / mass[:, None]
-
-
-@triton.jit
-def _load_dims(
-    rows: tl.tensor, live: "Any", FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    dims = tl.arange(0, BLOCK)[None, :]
-    return tl.load(rows[:, None] + FIRST + dims, live & (dims < COUNT), 0.0)
-
-
-@triton.jit
-def _load_page(
-    cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, HAS_TMA: tl.constexpr
-) -> tl.tensor:
-    if HAS_TMA:
-        return cache.load([page * PAGE, 0])
-    else:
-        dims = tl.arange(0, DIMS)[None, :]
-        cells = tl.arange(0, PAGE)[:, None] * DIM + dims
-        return tl.load(cache + page.to(tl.int64) * (PAGE * DIM) + cells, dims < DIM, 0.0)
-
-
-@triton.jit
-def _score_bias(rows: "Any", keys: tl.tensor, scoring: "Any", BIAS: tl.constexpr) -> tl.tensor:
-    _, _, heads, positions, _, _ = rows
-    scale, _, bias, reach = scoring
-    distance = keys[None, :] - positions[:, None]
-    if BIAS == "alibi":
-        return tl.load(bias + heads)[:, None] * distance.to(tl.float32)
-    elif BIAS == "falcon":
-        product = _round_to_bf16(tl.load(bias + heads))[:, None] * _round_to_bf16(keys)[None, :]
-        return _round_to_bf16(product) * scale
-    else:
-        column = tl.minimum(tl.maximum(distance, -reach), reach) + reach
-        return tl.load(bias + heads[:, None] * (2 * reach + 1) + column)
-
-
-@triton.jit
-def _round_to_bf16(x: tl.tensor) -> tl.tensor:
-    bits = x.to(tl.float32).to(tl.int32, bitcast=True)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _add_page(
-    state: "State",
-    rows: "Any",
-    pages: "Any",
-    scoring: "Any",
-    start: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BIAS: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
-) -> "State":
-    peak, mass, total = state
-    q, q_rotary, _, positions, last_keys, seen_by_all = rows
-    cache, table, kv_head = pages
-    scale, window, _, _ = scoring
-    if ROTARY:  # latent attention: the latent is most of the key, and all of the value
-        block = tl.load(table + start // PAGE).to(tl.int64)
-        entries = cache + (block * PAGE + tl.arange(0, PAGE)) * (DIM + ROTARY)
-        values = _load_dims(entries, True, 0, DIM, q.shape[1])
-        scores = tl.dot(q_rotary, _load_dims(entries, True, DIM, ROTARY, q_rotary.shape[1]).T)
-        scores = tl.dot(q, values.T, scores)
-    else:
-        page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
-        scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
-    keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
-    if SOFT_CAP is not None:
-        scores, factor = tanh(scores * (scale / SOFT_CAP)), SOFT_CAP * LOG2_E
-    if BIAS is not None:
-        scores, factor = scores * scale + _score_bias(rows, keys, scoring, BIAS), LOG2_E
-    if start + PAGE > seen_by_all:
-        scores = tl.where(keys[None, :] <= last_keys[:, None], scores, -float("inf"))
-    if window is not None:
-        scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
-    top = tl.maximum(peak, tl.max(scores, 1) * factor)
-    weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
-    if not ROTARY:
-        values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
-    elif q.shape[0] == SMALL_TILE:  # with no room to keep the page, it is read again
-        dims = tl.arange(0, q.shape[1])[None, :]
-        values = tl.load(entries[:, None] + dims, dims < DIM, 0.0, cache_modifier=".cg")
-    total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
-    return top, tl.fma(mass, decay, tl.sum(weights, 1)), total
-
-
-@triton.jit
-def _attention_kernel(
-    queries: tl.tensor,
-    cache: "Any",
-    token_positions: tl.tensor,
-    token_last_keys: tl.tensor,
-    plan: tl.tensor,
-    tickets: tl.tensor,
-    result: tl.tensor,
-    part_totals: tl.tensor,
-    part_stats: tl.tensor,
-    sinks: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    bias: tl.tensor,
-    reach: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    ROTARY: tl.constexpr,
-    ROTARY_DIMS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    BIAS: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    HAS_TMA: tl.constexpr,
-    NARROW: tl.constexpr,
-    TILE: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """A fixed number of programs take jobs in turn, so one CUDA graph serves every plan."""
-    admit_next(EARLY)
-    turn, turns = tl.program_id(0), tl.load(plan + 2 * NARROW) * KV_HEADS
-    jobs = plan + tl.load(plan + 2 * NARROW + 1)
-    dims = tl.arange(0, DIMS)[None, :]
-    while turn < turns:
-        job, kv_head = jobs + turn // KV_HEADS * JOB_FIELDS, turn % KV_HEADS
-        first, count, table = tl.load(job), tl.load(job + 1), plan + tl.load(job + 2)
-        low, high, split = tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
-        live, flat = tl.arange(0, TILE) < count, first + tl.arange(0, TILE)
-        tokens, heads = flat // GROUP, kv_head * GROUP + flat % GROUP
-        positions = tl.load(token_positions + tokens, live, 0)
-        last_keys = positions if CAUSAL else tl.full((TILE,), -1, tl.int32) + high
-        if token_last_keys is not None:
-            last_keys = tl.load(token_last_keys + tokens, live, 0)
-        cells = (tokens * (KV_HEADS * GROUP) + heads)[:, None] * DIM + dims
-        seen_by_all = tl.load(token_positions + first // GROUP) + 1 if CAUSAL else high
-        await_inputs()
-        if ROTARY:
-            starts = queries + (tokens * GROUP + heads).to(tl.int64) * (DIM + ROTARY)
-            q = _load_dims(starts, live[:, None], 0, DIM, DIMS)
-            q_rotary = _load_dims(starts, live[:, None], DIM, ROTARY, ROTARY_DIMS)
-        else:
-            q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
-            q_rotary = q
-
-        start = low
-        if window is not None:
-            earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
-            start = tl.maximum(low, earliest) // PAGE * PAGE
-        rows = q, q_rotary, heads, positions, last_keys, seen_by_all
-        pages = cache, table, kv_head
-        scoring = (scale, window, bias, reach)
-        state, part = _empty(TILE, DIMS), _empty(TILE, DIMS)
-        for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments
-            if not NARROW and at // SEGMENT * SEGMENT == at:
-                state, part = _merge(state, part), _empty(TILE, DIMS)
-            part = _add_page(
-                part, rows, pages, scoring, at, KV_HEADS, DIM, ROTARY, BIAS, SOFT_CAP, HAS_TMA
-            )
-
-        peak, mass, total = part if NARROW else _merge(state, part)
-        if split:
-            parts = tl.load(plan + HEADER + tokens, live, 0) + (split - 1)
-            slots = parts * (KV_HEADS * GROUP) + heads
-            tl.store(part_stats + 2 * slots, peak, live)
-            tl.store(part_stats + 2 * slots + 1, mass, live)
-            tl.store(part_totals + slots[:, None] * DIMS + dims, total, live[:, None])
-        else:
-            output = _output((peak, mass, total), sinks, heads)
-            tl.store(result + cells, output, live[:, None] & (dims < DIM))
-        turn = tl.num_programs(0)
-        if turn < turns:
-            turn += tl.atomic_add(tickets + NARROW, 1, sem="relaxed")
-    if tl.program_id(0) == 0:  # even if there was no job
-        await_inputs()
-
-
-@triton.jit
-def _merge_kernel(
-    plan: tl.tensor,
-    tickets: tl.tensor,
-    result: tl.tensor,
-    part_totals: tl.tensor,
-    part_stats: tl.tensor,
-    sinks: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    admit_next(EARLY)
-    token = tl.program_id(0)
-    first, end = tl.load(plan + HEADER + token), tl.load(plan + HEADER + token + 1)
-    await_inputs()
-    if token + tl.program_id(1) == 0:
-        tl.store(tickets + tl.arange(0, 2), 0)  # for the next layer
-    if first < end:
-        heads = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
-        dims = tl.arange(0, DIMS)[None, :]
-        state = _empty(HEAD_BLOCK, DIMS)
-        for part in tl.range(first, end, loop_unroll_factor=4):
-            slots = part * HEADS + heads
-            peak, mass = tl.load(part_stats + 2 * slots), tl.load(part_stats + 2 * slots + 1)
-            state = _merge(state, (peak, mass, tl.load(part_totals + slots[:, None] * DIMS + dims)))
-        cells = (token * HEADS + heads)[:, None] * DIM + dims
-        tl.store(result + cells, _output(state, sinks, heads), dims < DIM)
+from .kernel import SMALL_TILE, attention_kernel, merge_kernel
 
 
 def _wide_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
@@ -344,7 +101,7 @@ class PagedAttention(Attention):
             if bias and bias.kind == "table" and self._dims > 128:  # its loads need buffers too
                 options = options | {"num_stages": min(options["num_stages"], 3)}
             launch(
-                _attention_kernel,
+                attention_kernel,
                 (programs,),
                 *(queries, pages, positions, self._last_keys, *shared),
                 *(scoring.scale, scoring.window or None, bias and bias.values),
@@ -364,7 +121,7 @@ class PagedAttention(Attention):
             )
         grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
         sizes = heads.query, heads.value_dim, self._dims, 4
-        launch(_merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
+        launch(merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
         return result
 
     def _launches_narrow(self, tokens: int) -> bool:
