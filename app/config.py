@@ -29,6 +29,7 @@ Quantization = Literal[
     "fbgemm_fp8",
     "modelopt",
 ]
+CacheDtype = Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"]
 
 
 def flag(
@@ -107,6 +108,9 @@ class EngineSettings(Settings):
     override_generation_config: str | None = flag(
         None, 'A JSON object of defaults that come first, such as {"temperature": 0.6}.'
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = flag(
+        "raw_logprobs", "The model's own, or those after penalties, temperature and truncation."
+    )
     chat_template: str | None = flag(
         None, "A Jinja file, or the template itself. Default: the checkpoint's."
     )
@@ -117,6 +121,9 @@ class EngineSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", "auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU."
+    )
+    kv_cache_dtype: CacheDtype = flag(
+        "auto", "auto is --dtype. fp8 holds twice the tokens of 16 bits, and costs some accuracy."
     )
     quantize: Quantization | None = flag(
         None, "Quantize while loading. A quantized checkpoint needs no flag.", "--quantization"
@@ -162,6 +169,7 @@ class EngineSettings(Settings):
         None, "Size of the cache in tokens. Default: from free memory.", minimum=1
     )
     enable_prefix_caching: bool = flag(True, "Reuse the cache of prompts that start alike.")
+    enable_admin: bool = flag(False, "Serve the routes that change weights and adapters, or sleep.")
     enforce_eager: bool = flag(False, "Capture no CUDA graphs: a quicker start, and slower steps.")
     step_timeout: float | None = flag(
         None,

@@ -56,6 +56,9 @@ def launch(monkeypatch):
             {"max_model_len": 1536, "enforce_eager": True},
         ),
         ("a/b --max-model-len auto", {}),
+        ("a/b --kv-cache-dtype fp8_e4m3fn", {"kv_cache_dtype": "fp8"}),
+        ("a/b --enable-sleep-mode --enable-admin", {"enable_admin": True}),
+        ("a/b --logprobs-mode processed_logprobs", {"logprobs_mode": "processed_logprobs"}),
         ("a/b --max-model-len -1 --distributed-executor-backend ray", {"executor": "ray"}),
         ("a/b --served-model-name x y z", {"served_model_name": "x", "model_alias": ["y", "z"]}),
         ("--served-model-name x a/b", {"served_model_name": "x"}),
@@ -102,7 +105,7 @@ def test_a_line_sets_what_it_says(launch, line, settings):
 
 def test_flags_with_no_effect_are_logged_once(launch, caplog):
     line = """--block-size 16 --swap-space 4 --enable-auto-tool-choice --tool-call-parser hermes
-    --pipeline-parallel-size 1 --kv-cache-dtype auto --distributed-executor-backend mp
+    --pipeline-parallel-size 1 --distributed-executor-backend mp
     --sharded false --enable-expert-parallel --cpu-offload-gb 0 --max-lora-rank 64
     --compilation-config {}"""
     with caplog.at_level("INFO"):
@@ -117,7 +120,9 @@ def test_missing_features_are_refused_together(launch):
     flags = {
         "--cpu-offload-gb": "9",
         "-dp": "2",
-        "--kv-cache-dtype": "fp8",
+        "--kv-cache-dtype": "fp8_e5m2",
+        "--logprobs-mode": "raw_logits",
+        "--enable-sleep-mode": "",
         "--speculative-config.method": "mtp",
         "--allowed-local-media-path": "/",
         "--lora-target-modules": "q_proj v_proj",

@@ -156,7 +156,9 @@ class LaunchLine:
 
     def _translate(self, flags: Flags) -> None:
         ranks = flags.get("--tensor-parallel-size", os.environ.get("TAILRACE_TENSOR_PARALLEL_SIZE"))
-        already_so = "--enable-expert-parallel" if ranks in (None, "1") else "--sharded"
+        already_so = {"--enable-expert-parallel" if ranks in (None, "1") else "--sharded"}
+        if flags.get("--enable-admin", os.environ.get("TAILRACE_ENABLE_ADMIN")):
+            already_so.add("--enable-sleep-mode")
         if flags.get("--sharded") == "false":  # in TGI it overrides the number
             flags.pop("--tensor-parallel-size", None)
         for name, value in flags.items():
@@ -164,7 +166,7 @@ class LaunchLine:
             try:
                 ours = {name: value}
                 if name in RULES:
-                    ours = {} if name == already_so else RULES[name](value)
+                    ours = {} if name in already_so else RULES[name](value)
             except Missing as feature:
                 self.missing.setdefault(str(feature), []).append(spelling)
                 continue

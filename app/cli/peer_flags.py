@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from ..config import Quantization
+from ..config import CacheDtype, Quantization
 from ..protocol import MAX_TOP_LOGPROBS, NGRAM
 
 Rule = Callable[[Any], dict[str, Any]]
@@ -74,6 +74,19 @@ def _quantize(value: str) -> dict[str, Any]:
     if method not in typing.get_args(Quantization):
         raise Missing(f"methods other than {', '.join(typing.get_args(Quantization))}")
     return {"--quantize": method}
+
+
+def _cache_dtype(value: str) -> dict[str, Any]:
+    kind = {"fp8_e4m3fn": "fp8"}.get(value, value)
+    if kind not in typing.get_args(CacheDtype):
+        raise Missing("a cache in that type; give fp8")
+    return {"--kv-cache-dtype": kind}
+
+
+def _logprobs_mode(value: str) -> dict[str, Any]:
+    if value.endswith("_logits"):
+        raise Missing("logits in the place of logprobs")
+    return {"--logprobs-mode": value}
 
 
 def _task(value: str) -> dict[str, Any]:
@@ -171,6 +184,8 @@ _TABLE: dict[str, Rule] = {
     "--dtype=": _respelled("--dtype", half="float16", float="float32"),
     "--executor=": lambda value: {} if value in ("mp", "uni") else {"--executor": value},
     "--quantize=": _quantize,
+    "--kv-cache-dtype=": _cache_dtype,
+    "--logprobs-mode=": _logprobs_mode,
     "--max-model-len=": _token_count("--max-model-len"),
     "--max-num-batched-tokens=": _token_count("--max-num-batched-tokens"),
     "--served-model-name+": lambda names: {
@@ -220,10 +235,11 @@ _TABLE: dict[str, Rule] = {
     --usage-stats= --env --max-lora-rank= --max-cpu-loras= --fully-sharded-loras
     --lora-extra-vocab-size= --specialize-active-lora
     """: _no_effect,
-    # Missing, except for the values listed. LaunchLine accepts the first on one rank, and the
-    # second on several.
+    # Missing, except for the values listed. LaunchLine accepts the first on one rank, the second
+    # on several, and the third beside --enable-admin, which no other flag may imply.
     "--enable-expert-parallel": _needs("expert parallelism"),
     "--sharded=": _needs("a split over all GPUs; give --num-shard", "false"),
+    "--enable-sleep-mode": _needs("sleep without the admin routes; give --enable-admin"),
     "--pipeline-parallel-size=": _needs("pipeline parallelism", "1"),
     "--data-parallel-size= --data-parallel-size-local=": _needs("data parallelism", "1"),
     """
@@ -236,12 +252,10 @@ _TABLE: dict[str, Rule] = {
     "--nnodes=": _needs("several hosts without --executor ray", "1"),
     "--node-rank=": _needs("several hosts without --executor ray", "0"),
     "--enable-eplb --eplb-config=": _needs("expert parallelism"),
-    "--kv-cache-dtype=": _needs("a cache in a type of its own", "auto"),
-    "--calculate-kv-scales": _needs("a cache in a type of its own"),
+    "--calculate-kv-scales": _needs("cache scales from the first batch, which would not repeat"),
     "--kv-cache-memory-bytes=": _needs("a cache size in bytes; give --kv-cache-tokens"),
     "--kv-transfer-config= --kv-events-config= --kv-offloading-size=": _needs("cache transfers"),
     "--cpu-offload-gb=": _needs("weights in the host's memory", "0 0.0"),
-    "--enable-sleep-mode": _needs("sleep mode"),
     "--scheduling-policy=": _needs("priorities", "fcfs"),
     "--lora-dtype=": _needs("adapters in a type of their own", "auto"),
     "--lora-target-modules+": _needs("a part of each adapter"),
@@ -264,7 +278,6 @@ _TABLE: dict[str, Rule] = {
     "--chat-template-content-format=": _needs("content as a list of parts", "auto string"),
     "--default-chat-template-kwargs=": _needs("defaults for chat_template_kwargs"),
     "--response-role=": _needs("other roles for the reply", "assistant"),
-    "--logprobs-mode=": _needs("logprobs other than the model's own", "raw_logprobs"),
     "--logits-processors+ --middleware=": _needs("plug-ins"),
     "--tool-server=": _needs("hosted tools"),
     "--watermark-gamma= --watermark-delta=": _needs("watermarks"),
