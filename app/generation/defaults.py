@@ -125,9 +125,10 @@ class Defaults:
         """The workers' settings for a request, all but the noise key."""
         given = {key: getattr(options, key) for key in _TUNABLE}
         values = self.sampling | {key: value for key, value in given.items() if value is not None}
-        greedy = (
-            values["temperature"] < _GREEDY_BELOW or not values["top_p"] or values["top_k"] == 1
-        )
+        cold = values["temperature"] < _GREEDY_BELOW
+        greedy = cold or not values["top_p"] or values["top_k"] == 1
+        if greedy:  # the filters then show only in processed logprobs
+            values |= {"top_k": 0 if cold else 1, "top_p": 1, "min_p": 0, "typical_p": 1}
         # Under a grammar, the masks put off the end: only they know whether the text can go on.
         free = options.grammar is None
         eos_ids = frozenset() if options.ignore_eos and free else self.eos_ids

@@ -2,7 +2,7 @@
 
 #include "kernels.h"
 
-enum { NO_TOKEN = -1 };
+enum { NO_TOKEN = -1, LOWEST_LOGPROB = -9999 };
 
 typedef struct {
     uint32_t key_low, key_high, position;
@@ -58,9 +58,10 @@ static float threshold_for(float mass, const float *merits, const float *weights
     return value_of(low);
 }
 
+// A dropped token weighs -0, which tells it from one whose weight is merely too small.
 static void drop_below(float threshold, const float *merits, float *weights, long size) {
     for (long i = 0; i < size; i += LANES)
-        store(weights + i, choose(load(merits + i) >= threshold, load(weights + i), splat(0)));
+        store(weights + i, choose(load(merits + i) >= threshold, load(weights + i), -splat(0)));
 }
 
 static void keep_nucleus(float share, const float *merits, float *weights, long size) {
@@ -107,21 +108,18 @@ static int race(const Draw *draw, const float *weights, long size) {
     return winner;
 }
 
-static int pick(const Draw *draw, float *scores, float *weights, long size) {
+// The highest logit, which is not finite if no token can be drawn.
+static float peak_of(const float *scores, long size) {
     floats peaks = splat(-INFINITY);
     ints broken = {0};
     for (long i = 0; i < size; i += LANES) {
         peaks = larger(peaks, load(scores + i));
         broken |= load(scores + i) != load(scores + i);
     }
-    const float peak = largest_of(peaks);
-    if (any_of(broken) || isinf(peak)) return NO_TOKEN;
-    if (draw->temperature == 0) {
-        long token = 0;
-        while (!any_of(load(scores + token) == peak)) token += LANES;
-        while (scores[token] != peak) token++;
-        return token;
-    }
+    return any_of(broken) ? NAN : largest_of(peaks);
+}
+
+static void weigh(const Draw *draw, float peak, float *scores, float *weights, long size) {
     for (long i = 0; i < size; i += LANES) {
         floats below = load(scores + i) - peak;
         store(scores + i, choose(below > -INFINITY, below / draw->temperature, below));
@@ -132,15 +130,33 @@ static int pick(const Draw *draw, float *scores, float *weights, long size) {
     if (draw->top_p < 1) keep_nucleus(draw->top_p, scores, weights, size);
     if (draw->min_p > 0) drop_below(logf(draw->min_p), scores, weights, size);
     if (draw->typical_p < 1) keep_typical(draw->typical_p, scores, weights, size);
+}
+
+static int pick(const Draw *draw, float *scores, float *weights, long size) {
+    const float peak = peak_of(scores, size);
+    if (!isfinite(peak)) return NO_TOKEN;
+    if (draw->temperature == 0) {
+        long token = 0;
+        while (!any_of(load(scores + token) == peak)) token += LANES;
+        while (scores[token] != peak) token++;
+        return token;
+    }
+    weigh(draw, peak, scores, weights, size);
     return race(draw, weights, size);
+}
+
+// With as much room after it, for the weights.
+static float *read_row(const Job *job, long row, long padded) {
+    float *scores = scratch(FOR_TASK, 2 * padded);
+    widen(scores, job->logits, job->format, row * job->stride, job->size);
+    for (long i = job->size; i < padded; i++) scores[i] = -INFINITY;
+    return scores;
 }
 
 static void sample_row(const void *argument, long row) {
     const Job *job = argument;
     const long padded = round_up(job->size, 4 * LANES);
-    float *scores = scratch(FOR_TASK, 2 * padded);
-    widen(scores, job->logits, job->format, row * job->stride, job->size);
-    for (long i = job->size; i < padded; i++) scores[i] = -INFINITY;
+    float *scores = read_row(job, row, padded);
     job->tokens[row] = pick(job->draws + row, scores, scores + padded, padded);
 }
 
@@ -148,4 +164,24 @@ void sample(const void *logits, const Draw *draws, int32_t *tokens, int rows, in
             Format format) {
     Job job = {logits, draws, tokens, size, stride, format};
     run_tasks(sample_row, &job, rows, (long)rows * size);
+}
+
+static void truncate_row(const void *argument, long row) {
+    const Job *job = argument;
+    const Draw *draw = job->draws + row;
+    const long padded = round_up(job->size, 4 * LANES);
+    float *scores = read_row(job, row, padded), *weights = scores + padded;
+    float *result = (float *)job->logits + row * job->stride;
+    const float peak = peak_of(scores, padded);
+    if (!isfinite(peak)) return;
+    weigh(draw, peak, scores, weights, padded);
+    for (long i = 0; i < job->size; i++) {
+        const float score = (result[i] - peak) / draw->temperature;
+        result[i] = !signbit(weights[i]) && score > LOWEST_LOGPROB ? score : LOWEST_LOGPROB;
+    }
+}
+
+void truncate_scores(float *scores, const Draw *draws, int rows, int size) {
+    Job job = {scores, draws, NULL, size, size, FLOAT32};
+    run_tasks(truncate_row, &job, rows, (long)rows * size);
 }

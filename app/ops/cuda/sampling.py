@@ -217,6 +217,40 @@ def _sample_kernel(
     tl.store(tokens + index, token)
 
 
+@triton.jit
+def _truncate_kernel(
+    scores: tl.tensor, draws: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    await_inputs()
+    index = tl.program_id(0)
+    row, draw = scores + index.to(tl.int64) * SIZE, draws + index * DRAW_FIELDS
+    reals = draw.to(tl.pointer_type(tl.float32))
+    peak, _ = _best_after(row, INF, -1, SIZE, BLOCK)
+    if tl.abs(peak) < INF:
+        temperature, top_k = tl.load(reals + 4), tl.load(draw + 3).to(tl.float32)
+        top_p, min_p, typical_p = tl.load(reals + 5), tl.load(reals + 6), tl.load(reals + 7)
+        coolness, floor = 1 / temperature, tl.full((), FINITE, tl.float32)
+        center, closeness = peak, tl.full((), -INF, tl.float32)
+        if top_k > 0:
+            floor = _cutoff(row, top_k, peak, (peak, coolness, floor), None, True, SIZE, BLOCK)
+        if top_p < 1:
+            floor = _cutoff(row, top_p, peak, (peak, coolness, floor), None, False, SIZE, BLOCK)
+        if min_p > 0:
+            floor = tl.maximum(floor, tl.minimum(peak, peak + temperature * tl.log(min_p)))
+        if typical_p < 1:
+            softmax, nearest = (peak, coolness, floor), tl.zeros((), tl.float32)
+            center = _mean_logit(row, softmax, SIZE, BLOCK)
+            closeness = _cutoff(row, typical_p, nearest, softmax, center, False, SIZE, BLOCK)
+        # The draw summed in another order, so at the very edge it may have kept one token more.
+        drawn = tl.load(tokens + index)
+        for start in range(0, SIZE, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            x = _load(row, ids, SIZE)
+            kept = ((x >= floor) & (-tl.abs(x - center) >= closeness)) | (ids == drawn)
+            score = tl.maximum((x - peak) * coolness, LOWEST_LOGPROB)
+            tl.store(row + ids, tl.where(kept, score, LOWEST_LOGPROB), ids < SIZE)
+
+
 @triton.jit(do_not_specialize=["top"])
 def _logprobs_kernel(
     logits: tl.tensor,
@@ -268,6 +302,11 @@ def sample(logits: Tensor, draws: Tensor) -> Tensor:
         **_launch_shape(size),
     )
     return tokens
+
+
+def truncate(scores: Tensor, draws: Tensor, tokens: Tensor) -> None:
+    rows, size = scores.shape
+    launch(_truncate_kernel, (rows,), scores, draws, tokens, size, **_launch_shape(size))
 
 
 def logprobs(logits: Tensor, tokens: Tensor, top: int, limit: int) -> tuple[Tensor, Tensor]:

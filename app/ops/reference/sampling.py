@@ -25,8 +25,24 @@ def _draw(logits: NDArray[np.float32], draw: np.void) -> int:
         return NO_TOKEN
     if draw["temperature"] == 0:
         return best
+    tokens, scores = _truncate(logits, draw)
+    return int(tokens[(scores + _gumbel(draw, tokens.astype(np.uint32))).argmax()])
+
+
+def truncate(scores: Tensor, draws: Tensor) -> None:
+    settings = draws.contiguous().cpu().numpy().view(DRAW)[:, 0]
+    for row, draw in zip(scores, settings, strict=True):
+        logits, result = row.cpu().numpy(), np.full(len(row), LOWEST_LOGPROB, np.float32)
+        if np.isfinite(logits.max()):
+            tokens, kept = _truncate(logits, draw)
+            result[tokens] = kept.clip(min=LOWEST_LOGPROB)
+        row.copy_(torch.from_numpy(result))
+
+
+def _truncate(logits: NDArray[np.float32], draw: np.void) -> tuple[NDArray[np.intp], Floats]:
+    """The tokens that pass the filters, and their scores."""
     tokens = np.flatnonzero(logits > -np.inf)
-    scores = (logits[tokens].astype(np.float64) - logits[best]) / draw["temperature"]
+    scores = (logits[tokens].astype(np.float64) - logits.max()) / draw["temperature"]
 
     def keep(kept: NDArray[np.bool_]) -> tuple[NDArray[np.intp], Floats]:
         return tokens[kept], scores[kept]
@@ -41,7 +57,7 @@ def _draw(logits: NDArray[np.float32], draw: np.void) -> int:
         weights = np.exp(scores)
         surprise = np.abs(scores - np.average(scores, weights=weights))
         tokens, scores = keep(_nucleus(-surprise, weights, draw["typical_p"]))
-    return int(tokens[(scores + _gumbel(draw, tokens.astype(np.uint32))).argmax()])
+    return tokens, scores
 
 
 def _nucleus(merit: Floats, weights: Floats, share: float) -> NDArray[np.bool_]:
