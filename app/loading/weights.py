@@ -50,6 +50,10 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._checkpoint.resolve(name, self._prefix) in self._checkpoint.names
 
+    def raw(self, name: str) -> Tensor:
+        """Still on disk, in whatever shape and type it has there."""
+        return self._checkpoint.raw(self._checkpoint.resolve(name, self._prefix))
+
     def whole(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self._join([self._stored(name, *shape)], dtype=dtype)
 
