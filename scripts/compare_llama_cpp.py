@@ -62,7 +62,7 @@ def main() -> None:
         figures["import torch, s"].append(torch_import_seconds())
         for name, command in commands.items():
             with running(command) as server:
-                results = asyncio.run(measure(server.url, WORKLOADS, args.model, None))
+                results = asyncio.run(measure(server.url, WORKLOADS, [args.model], None))
                 processes = [server.process, *server.process.children()]
                 figures[f"ready {name}, s"].append(server.ready_seconds)
                 figures[f"memory {name}, MB"].append(

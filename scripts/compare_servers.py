@@ -27,12 +27,14 @@ BATCH_FLAGS = {"tailrace": [], "vllm": ["--api-server-count", "4"]}
 CACHES = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"
 
 
-def run(name: str, start: str, arguments: list[str], workloads: list[str]) -> None:
+def run(
+    name: str, start: str, arguments: list[str], workloads: list[str], models: list[str] | None
+) -> None:
     with running([*COMMANDS[name], *arguments]) as server:
         ready = {"server": name, "start": start, "ready_s": round(server.ready_seconds, 1)}
         print(json.dumps(ready), flush=True)
         for workload in workloads:
-            (result,) = asyncio.run(measure(server.url, [workload], None, None))
+            (result,) = asyncio.run(measure(server.url, [workload], models, None))
             print(json.dumps({"server": name} | dataclasses.asdict(result)), flush=True)
 
 
@@ -45,6 +47,7 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="more flags for the servers")
     parser.add_argument("--vllm-flags", default="", help="more flags for vLLM alone")
     parser.add_argument("--clients", nargs="+", type=int, default=[], help="more runs of chat")
+    parser.add_argument("--models", nargs="+", help="adapters that the requests take turns among")
     parser.add_argument("--one-start", action="store_true", help="do not restart for batch")
     parser.add_argument("--caches", help="a folder that keeps the compile caches between runs")
     args = parser.parse_args()
@@ -58,9 +61,15 @@ def main() -> None:
         arguments = [args.model, *shlex.split(f"{args.flags} {own}")]
         with tempfile.TemporaryDirectory() as empty:
             os.environ |= {variable: f"{args.caches or empty}/{variable}" for variable in CACHES}
-            run(name, "first", arguments, [each for each in workloads if each not in later])
+            run(
+                name,
+                "first",
+                arguments,
+                [each for each in workloads if each not in later],
+                args.models,
+            )
             if later:
-                run(name, "restart", arguments + BATCH_FLAGS[name], later)
+                run(name, "restart", arguments + BATCH_FLAGS[name], later, args.models)
 
 
 if __name__ == "__main__":

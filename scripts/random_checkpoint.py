@@ -4,19 +4,21 @@
 import argparse
 import itertools
 import string
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
-from random_experts import EXPERT_SHAPES, write_experts
+from random_experts import EXPERT_SHAPES, is_hybrid, write_experts
+from random_tower import IMAGE_TOKENS
 
 _LLAMA_3 = {
     "model_type": "llama",
     "vocab_size": 128256,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 16384,
+    "max_position_embeddings": 36864,
     "rope_theta": 500000.0,
     "rms_norm_eps": 1e-5,
 }
@@ -28,6 +30,7 @@ SHAPES = {
     "gemma": {"model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360}  # 12B
     | {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8}
     | {"sliding_window": 1024, "max_position_embeddings": 65536},
+    "bert-base": {"model_type": "bert"},
     "falcon-7b": {"model_type": "falcon"},
     "starcoder": {"model_type": "gpt_bigcode", "vocab_size": 49152, "n_positions": 8192}
     | {"n_embd": 6144, "n_head": 48, "n_layer": 40},
@@ -36,15 +39,17 @@ SHAPES = {
 }
 
 
-def made_up_tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
-    """Every byte, then four-letter words, then BOS and EOS."""
+def made_up_tokenizer(
+    size: int, specials: Sequence[str] = ()
+) -> transformers.PreTrainedTokenizerFast:
+    """Every byte, then four-letter words, then the special tokens, then BOS and EOS."""
     words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
     tokens = itertools.chain(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), words)
-    vocabulary = dict(zip(tokens, range(size - 2), strict=False))
+    vocabulary = dict(zip(tokens, range(size - 2 - len(specials)), strict=False))
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<s>", "</s>"])
+    backend.add_special_tokens([*specials, "<s>", "</s>"])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
     )
@@ -53,13 +58,16 @@ def made_up_tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
 def write(shape: str, folder: Path) -> None:
     if shape in EXPERT_SHAPES:
         write_experts(EXPERT_SHAPES[shape], folder)
-        made_up_tokenizer(EXPERT_SHAPES[shape]["vocab_size"]).save_pretrained(folder)
+        specials = list(IMAGE_TOKENS.values()) if is_hybrid(EXPERT_SHAPES[shape]) else []
+        made_up_tokenizer(EXPERT_SHAPES[shape]["vocab_size"], specials).save_pretrained(folder)
         return
     config = transformers.AutoConfig.for_model(**SHAPES[shape])
     config.bos_token_id, config.eos_token_id = config.vocab_size - 2, config.vocab_size - 1
     pairs = config.is_encoder_decoder
     loader = transformers.AutoModelForSeq2SeqLM if pairs else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
+    if config.model_type == "bert":
+        loader = transformers.AutoModel
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
         model = loader.from_config(config, dtype=torch.bfloat16)
         for parameter in model.parameters():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from random_tower import tower_config, write_tower
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -129,7 +130,8 @@ def normal(*shape: int, deviation: float = 0.02) -> Tensor:
     """Drawing every value would take minutes, so a large tensor is a random part of one pool."""
     count = torch.Size(shape).numel()
     if count >= len(_POOL):
-        return (torch.randn(shape) * deviation).bfloat16()
+        halves = shape[0] // 2, shape[0] - shape[0] // 2
+        return torch.cat([normal(half, *shape[1:], deviation=deviation) for half in halves])
     start = int(torch.randint(len(_POOL) - count, ()))
     return _POOL[start : start + count].view(shape) * deviation
 
@@ -271,15 +273,17 @@ def write_experts(config: Config, folder: Path) -> None:
     size = config["vocab_size"]
     config = config | {"bos_token_id": size - 2, "eos_token_id": size - 1, "dtype": "bfloat16"}
     saved = config = config | {"tie_word_embeddings": False}
-    if is_hybrid(config):  # wrapped, but without its vision tower's weights
+    if is_hybrid(config):  # wrapped, beside a vision tower
         saved = {key: config[key] for key in ("model_type", "dtype", "tie_word_embeddings")}
         text = config | {"model_type": config["model_type"] + "_text"}
         saved |= {"architectures": text.pop("architectures"), "text_config": text}
-        saved["vision_config"] = {"out_hidden_size": config["hidden_size"]}
+        saved |= tower_config(config["hidden_size"], size)
     (folder / "config.json").write_text(json.dumps(saved))
     with ProcessPoolExecutor(initializer=_fill_pool) as pool:
         layers = range(-2, config["num_hidden_layers"])
         shards = list(pool.map(partial(write_shard, config, folder), layers))
+    if is_hybrid(config):
+        shards.append(write_tower(saved["vision_config"], folder))
     index = {"metadata": {}, "weight_map": {k: v for shard in shards for k, v in shard.items()}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 

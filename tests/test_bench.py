@@ -19,7 +19,7 @@ def test_a_server_that_drops_used_connections_is_still_measured():
     async def run():
         async with await asyncio.start_server(answer_once, "127.0.0.1", 0) as server:
             port = server.sockets[0].getsockname()[1]
-            return await measure(f"127.0.0.1:{port}", ["cpu-batch"], "any", None)
+            return await measure(f"127.0.0.1:{port}", ["cpu-batch"], ["any"], None)
 
     (result,) = asyncio.run(run())
     assert (result.requests, result.output_tokens) == (32, 96)

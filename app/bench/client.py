@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import re
 import time
@@ -31,8 +32,9 @@ class BenchError(TailraceError):
 
 
 async def measure(
-    url: str, names: list[str], model: str | None, api_key: str | None
+    url: str, names: list[str], models: list[str] | None, api_key: str | None
 ) -> list[Result]:
+    """Requests take turns among the `models`."""
     base = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
     base = base if "://" in base else f"http://{base}"
     try:
@@ -41,7 +43,7 @@ async def measure(
             timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=600),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         ) as session:
-            client = _Client(session, base, model or await _first_model(session, base))
+            client = _Client(session, base, models or [await _first_model(session, base)])
             with ProgressDisplay() as display:
                 return [await client.measure(name, display) for name in names]
     except (aiohttp.ClientError, TimeoutError) as error:
@@ -67,7 +69,7 @@ async def _check(response: aiohttp.ClientResponse) -> None:
 class _Client:
     session: aiohttp.ClientSession
     base: str
-    model: str
+    models: list[str]
 
     async def measure(self, name: str, display: ProgressDisplay) -> Result:
         workload = WORKLOADS[name]
@@ -82,17 +84,17 @@ class _Client:
 
     def _bodies(self, workload: Workload, jobs: list[Job]) -> list[bytes]:
         shared = {
-            "model": self.model,
             "temperature": workload.temperature,
             "top_p": workload.top_p,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        return [
-            json.dumps(shared | {"prompt": job.prompt, "max_tokens": job.max_tokens}).encode()
-            for job in jobs
-        ]
+        bodies = (
+            shared | {"model": model, "prompt": job.prompt, "max_tokens": job.max_tokens}
+            for job, model in zip(jobs, itertools.cycle(self.models))
+        )
+        return [json.dumps(body).encode() for body in bodies]
 
     async def _run(
         self, workload: Workload, bodies: list[bytes], on_done: Callable[[int], None]

@@ -46,7 +46,8 @@ WORKLOADS = {
     "batch": Workload(256, 1024, (128, 128), (128, 128)),
     "long": Workload(16, 32, (8192, 8192), (128, 128)),
     "prefix": Workload(64, 256, (128, 128), (128, 128), shared_prefix=4096),
+    "context": Workload(4, 8, (32768, 32768), (256, 256)),
     "cpu-single": Workload(1, 2, (64, 64), (96, 96)),
     "cpu-batch": Workload(16, 32, (64, 64), (48, 48)),
 }
-GPU_WORKLOADS = [name for name in WORKLOADS if not name.startswith("cpu-")]
+GPU_WORKLOADS = ["single", "chat", "batch", "long", "prefix"]  # `context` needs a longer model

@@ -18,11 +18,14 @@ def bench(
         list[str] | None,
         typer.Option(help=f"One of {', '.join(WORKLOADS)}; may be repeated. Default: single."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help="Several take turns. Default: the first that the server lists."),
+    ] = None,
     api_key: Annotated[str | None, typer.Option(help="Default: TAILRACE_API_KEY.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Measure an OpenAI-compatible server. --workload all runs the five GPU workloads."""
+    """Measure an OpenAI-compatible server. --workload all runs the first five workloads."""
     import rich
     import uvloop
 
