@@ -59,11 +59,15 @@ class CacheManager:
         block_size: int,
         reuse_prefixes: bool = True,
         groups: Sequence[CacheGroup] = FULL_CACHE,
+        lookahead: int = 0,
     ) -> None:
-        """The groups come in this order: full, window, and then cross or state."""
+        """The groups come in this order: full, window, and then cross or state.
+
+        A block's contents also depend on the `lookahead` tokens after it, as a draft head's do.
+        """
         self.pool = BlockPool(pool_size(groups, num_blocks))
         self.block_size, self.groups = block_size, groups
-        self.reuse_prefixes = reuse_prefixes
+        self.reuse_prefixes, self._lookahead = reuse_prefixes, lookahead
         self._full = [at for at, group in enumerate(groups) if group.kind == "full"]
         self._windowed = [at for at, group in enumerate(groups) if group.kind == "window"]
         self._growing = self._full + self._windowed
@@ -137,7 +141,7 @@ class CacheManager:
 
     def publish(self, table: BlockTable, tokens: list[int], computed: int) -> None:
         """Offer the full blocks whose tokens are both computed and confirmed."""
-        full = min(computed, len(tokens)) // self.block_size
+        full = min(computed, len(tokens) - self._lookahead) // self.block_size
         while self.reuse_prefixes and table.published < full:
             index, content = table.published, self._hash(table, tokens, table.published)
             for group, held in enumerate(table.groups):
@@ -254,7 +258,7 @@ class CacheManager:
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else sha256(b"salt:" + table.salt).digest()
             start = len(hashes) * size
-            content = array("i", tokens[start : start + size]).tobytes()
+            content = array("i", tokens[start : start + size + self._lookahead]).tobytes()
             for image in table.images:
                 if start <= image.start < start + size:
                     content += image.start.to_bytes(4) + image.digest

@@ -65,6 +65,7 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
+    inputs: int = 0  # if it reads another width than the model's
     scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
     window: int = 0  # keys in view; 0 for all
     rope: Rope | None = None
