@@ -91,9 +91,7 @@ class PagedAttention(Attention):
     ) -> Tensor:
         """A float32 `result` shows differences that rounding to 16 bits would hide."""
         heads, bias = self.heads, scoring.bias
-        pages: Any = cache.view(-1, heads.dim)
-        if self._has_tma:
-            pages = TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
+        pages = self._pages(cache, scoring)
         shared = self._plan, self._tickets, result, *self._parts, scoring.sinks
         rotary = heads.dim - heads.value_dim
         narrow = [self._narrow] if self._launches_narrow(len(queries)) else []
@@ -123,6 +121,13 @@ class PagedAttention(Attention):
         sizes = heads.query, heads.value_dim, self._dims, 4
         launch(merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
         return result
+
+    def _pages(self, cache: Tensor, scoring: Scoring) -> Any:
+        """The cache as the Triton kernel takes it."""
+        pages = cache.view(-1, self.heads.dim)
+        if self._has_tma:
+            return TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
+        return pages
 
     def _launches_narrow(self, tokens: int) -> bool:
         """For a few tokens, a second kernel would cost more than it saves."""
