@@ -12,6 +12,7 @@ MAX_LISTED_TOKENS = 1024  # in a logit bias, and in stop ids
 NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banned
 MAX_DRAFTS = 4  # for one sequence in one step
 NO_ADAPTER = -1
+SLEEPING_PARTS = "weights", "kv_cache"
 NGRAM = "ngram"  # any other value of `speculate` names a draft model
 
 
@@ -125,6 +126,9 @@ class Start(msgspec.Struct, tag=True):
     rank: int
     rendezvous: str  # a file through which the ranks find each other
     adapters: dict[str, str] = {}  # their folders, by name
+    findings: dict[str, list[int]] | None = (
+        None  # those of the first workers, if these replace them
+    )
 
 
 class StepPlan(msgspec.Struct, tag=True):
@@ -175,6 +179,7 @@ class Ready(msgspec.Struct, tag=True):
     drafter: Drafter | None = None
     vector_size: int = 0  # of a model that pools instead of sampling
     image_refusal: str = "it has no vision tower"  # empty if the model takes images
+    findings: dict[str, list[int]] = {}  # what start-up found by trial
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -189,8 +194,28 @@ class StepResult(msgspec.Struct, tag=True):
     vectors: list[bytes] = []  # a pooling model's, in float32; its `tokens` mean nothing
 
 
-ToWorker = Start | StepPlan | Masks
-FromWorker = Progress | Ready | Failed | StepResult
+class ReplaceWeights(msgspec.Struct, tag=True):
+    folder: str
+
+
+class Sleep(msgspec.Struct, tag=True):
+    level: int  # 1 moves the weights to host memory, and 2 drops them
+
+
+class Wake(msgspec.Struct, tag=True):
+    parts: list[str]  # of SLEEPING_PARTS
+
+
+class Done(msgspec.Struct, tag=True):
+    """Every rank's answer to a command."""
+
+    refusal: str = ""  # if set, the command changed nothing
+    needs_restart: bool = False  # the weights fit, but only a new worker can load them
+
+
+Command = ReplaceWeights | Sleep | Wake  # every rank runs it, between two steps
+ToWorker = Start | StepPlan | Masks | Command
+FromWorker = Progress | Ready | Failed | StepResult | Done
 
 HEADER = struct.Struct("<I")
 _encoder = msgspec.msgpack.Encoder()

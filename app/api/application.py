@@ -12,6 +12,7 @@ from ..config import ServerSettings
 from ..generation.service import Service
 from ..generation.wakeups import Turns
 from . import metrics, playground, status, tokens
+from .admin import routes as admin
 from .anthropic import routes as anthropic
 from .anthropic.dialect import ANTHROPIC
 from .http.access import Access, RequireAccess
@@ -76,6 +77,8 @@ def create_app(
         app.include_router(router)
     for module in (tokens, status, metrics, playground):
         app.include_router(module.router)
+    if service.settings.enable_admin:
+        app.include_router(admin.router)
     install_error_handlers(app)
     app.add_middleware(Shortcut, routes=[route for route, _ in _ROUTES])
     app.add_middleware(CancelOnDisconnect)

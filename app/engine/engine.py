@@ -12,6 +12,7 @@ from ..kv_cache.manager import CacheManager
 from ..protocol import NO_TOKEN, Logprobs, Masks, Ready, StepResult
 from ..scheduler.scheduler import FinishReason, Scheduler, Step
 from ..scheduler.sequence import Sequence
+from .control import Control
 from .listener import Listener
 from .stats import Stats
 from .supervisor import Supervisor, WorkerLostError
@@ -46,8 +47,13 @@ class Engine:
         self.stats = Stats()
         self.recovering = False  # requests queue meanwhile
         self.failure: str | None = None  # why requests are refused, from now on
+        self.refusal: str | None = None  # why they are refused for the moment
+        self.holding = False  # new requests wait outside the scheduler
+        self.frozen = False  # no step is launched
+        self.control = Control(self, workers)
         self._workers, self._settings = workers, settings
         self._listeners: dict[Sequence, Listener] = {}
+        self._held: list[dict[Sequence, Listener]] = []  # by request
         self._in_flight = self.scheduler.in_flight
         self._suspects = Suspects()
         self._launch_queued = False
@@ -56,28 +62,65 @@ class Engine:
 
     def submit(self, sequences: list[tuple[Sequence, Listener]]) -> None:
         """Queue all of a request's sequences, or none. An idle engine takes any request."""
-        if self.failure:
-            raise EngineError(self.failure)
-        waiting, limit = len(self.scheduler.waiting), self._settings.max_waiting_requests
+        if reason := self.failure or self.refusal:
+            raise EngineError(reason)
+        waiting, limit = self.waiting, self._settings.max_waiting_requests
         starting = len(self.scheduler.free_indices) if self._may_start_more() else 0
-        if self._listeners and waiting + len(sequences) - starting > limit:
+        if (self._listeners or self._held) and waiting + len(sequences) - starting > limit:
             raise OverloadedError(f"The queue is full, with {waiting} waiting; retry shortly.")
-        for seq, listener in sequences:
-            self._listeners[seq], listener.arrived_at = listener, time.monotonic()
-        self.scheduler.add(*(seq for seq, _ in sequences))
+        for _, listener in sequences:
+            listener.arrived_at = time.monotonic()
+        if self.holding:
+            self._held.append(dict(sequences))
+        else:
+            self._listeners.update(sequences)
+            self.scheduler.add(*(seq for seq, _ in sequences))
+            self._launch_soon()
+
+    @property
+    def waiting(self) -> int:
+        return len(self.scheduler.waiting) + sum(map(len, self._held))
+
+    @property
+    def has_open_sequences(self) -> bool:
+        """Those that are held do not count."""
+        return bool(self._listeners)
+
+    def release(self) -> None:
+        """End `holding`."""
+        self.holding = False
+        for request in self._held:
+            self._listeners.update(request)
+            self.scheduler.add(*request)
+        self._held.clear()
         self._launch_soon()
+
+    def thaw(self) -> None:
+        self.frozen = False
+        self._launch_soon()
+
+    def fail_open(self, reason: str, held_too: bool = True) -> None:
+        for seq in list(self._listeners):
+            self._fail(seq, EngineError(reason))
+        while held_too and self._held:
+            for seq, listener in self._held.pop().items():
+                seq.finished = True
+                listener.on_error(EngineError(reason))
 
     def cancel(self, seq: Sequence) -> None:
         if self._listeners.pop(seq, None):
             self.scheduler.finish(seq)
             self._suspects.forget(seq)
+        elif self._held and not seq.finished:
+            seq.finished = any(request.pop(seq, None) for request in self._held)
+            self._held = list(filter(None, self._held))
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and wait for the open ones."""
         self.failure = _SHUTTING_DOWN
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._listeners:  # noqa: ASYNC110  (no event to pay for on every request)
+                while self._listeners or self._held:  # noqa: ASYNC110  (no event to pay for)
                     await asyncio.sleep(0.05)
 
     async def run(self) -> None:
@@ -94,11 +137,10 @@ class Engine:
             raise
         finally:
             self.failure = reason
-            for seq in list(self._listeners):
-                self._fail(seq, EngineError(reason))
+            self.fail_open(reason)
 
     def _may_start_more(self) -> bool:
-        return not (self.recovering or self.scheduler.out_of_room)
+        return not (self.recovering or self.holding or self.scheduler.out_of_room)
 
     def _may_launch(self) -> bool:
         """A step's masks must reach the workers before the next plan does."""
@@ -116,7 +158,7 @@ class Engine:
 
     def _launch(self) -> None:
         self._launch_queued, scheduler = False, self.scheduler
-        if self.recovering:
+        if self.recovering or self.frozen:
             return
         if not self._in_flight:
             scheduler.isolate(self._suspects.next_to_isolate())

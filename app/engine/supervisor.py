@@ -12,7 +12,18 @@ from msgspec.structs import replace
 from ..config import EngineSettings
 from ..errors import EngineError, StartupError
 from ..loading.fingerprint import Fingerprint, check_unchanged, fingerprint
-from ..protocol import NGRAM, Failed, Masks, Progress, Ready, Start, StepPlan, StepResult
+from ..protocol import (
+    NGRAM,
+    Command,
+    Done,
+    Failed,
+    Masks,
+    Progress,
+    Ready,
+    Start,
+    StepPlan,
+    StepResult,
+)
 from .executors.ranks import Executor
 
 log = logging.getLogger(__name__)
@@ -33,6 +44,7 @@ class Supervisor:
         self._watchdog: asyncio.Task[None] | None = None
         self._first_ready: Ready | None = None
         self._unanswered = self._quiet_ticks = 0
+        self._answers: asyncio.Queue[Done | Failed] = asyncio.Queue()  # to the last command
 
     def load(self, folder: Path, tokenizer_size: int, adapters: Mapping[str, Path]) -> None:
         paths = {name: str(path) for name, path in adapters.items()}
@@ -44,7 +56,8 @@ class Supervisor:
         self._ranks.load(self._start)
 
     async def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
-        ready = await self._gather_ready(on_progress)
+        all_ready = await self._gather_ready(on_progress)
+        ready = max(all_ready, key=lambda message: message.weight_bytes)
         step_timeout = self._settings.step_timeout or (600 if ready.device == "cpu" else 60)
         self._load_timeout = 4 * (time.monotonic() - self._began) + min(step_timeout, 60)
         self._watchdog = asyncio.create_task(self._watch(step_timeout))
@@ -55,7 +68,8 @@ class Supervisor:
             gpu_memory_utilization=1.0,
             device="cpu" if ready.device == "cpu" else "cuda",
         )
-        self._start = replace(self._start, settings=same_cache)
+        findings = {key: found for each in all_ready for key, found in each.findings.items()}
+        self._start = replace(self._start, settings=same_cache, findings=findings)
         return ready
 
     def send(self, message: StepPlan | Masks) -> None:
@@ -63,12 +77,36 @@ class Supervisor:
         self._ranks.send(message)
 
     async def next_result(self) -> StepResult:
-        message = await self._ranks.inbox.get()
-        if isinstance(message, Failed):
-            raise WorkerLostError(message.message)
-        assert isinstance(message, StepResult)
+        while not isinstance(message := await self._ranks.inbox.get(), StepResult):
+            assert isinstance(message, Done | Failed)
+            self._answers.put_nowait(message)
+            if isinstance(message, Failed):
+                raise WorkerLostError(message.message)
         self._unanswered, self._quiet_ticks = self._unanswered - 1, 0
         return message
+
+    async def command(self, command: Command, patience: float = 0) -> Done:
+        """It may take as long as a load, plus `patience`. Someone must await `next_result`."""
+        self._answers = answers = asyncio.Queue()
+        self._ranks.send(command)
+        seconds, done = self._load_timeout + patience, list[Done]()
+        hung = f"{type(command).__name__} took over {seconds:.0f} s."
+        timer = asyncio.get_running_loop().call_later(seconds, self.give_up, hung)
+        try:
+            while len(done) < self._settings.tensor_parallel_size or not answers.empty():
+                if isinstance(answer := await answers.get(), Failed):
+                    raise WorkerLostError(answer.message)
+                done.append(answer)
+                if len(done) > 1 and bool(answer.refusal) != bool(done[0].refusal):
+                    self.give_up(f"Only some ranks refused: {answer.refusal or done[0].refusal}")
+                    done.clear()  # so that the loss is awaited
+        finally:
+            timer.cancel()
+        return done[0]
+
+    def give_up(self, reason: str) -> None:
+        """Treat the workers as lost."""
+        self._ranks.inbox.put_nowait(Failed(reason))
 
     async def restart(self) -> None:
         """Replace every rank, since the others may be stuck in a collective with the lost one."""
@@ -96,7 +134,7 @@ class Supervisor:
         self._ranks.reap()
         self._executor.close()
 
-    async def _gather_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
+    async def _gather_ready(self, on_progress: Callable[[Progress], None]) -> list[Ready]:
         await self._ranks.connect()
         ready: list[Ready] = []
         while len(ready) < self._settings.tensor_parallel_size:
@@ -110,7 +148,7 @@ class Supervisor:
                     raise StartupError(reason)
         await asyncio.to_thread(self._check_files)  # they may have changed during the load
         await self._ranks.check_copies(self._first_files)
-        return max(ready, key=lambda message: message.weight_bytes)
+        return ready
 
     def _check_hardware(self, ready: Ready) -> None:
         """Other kernels give other bits: ranks would sample apart, and streams change course."""
@@ -134,4 +172,4 @@ class Supervisor:
             await asyncio.sleep(step_timeout / _TICKS)
             self._quiet_ticks = self._quiet_ticks + 1 if self._unanswered else 0
             if self._quiet_ticks > _TICKS:
-                self._ranks.inbox.put_nowait(Failed(f"A step took over {step_timeout:g} s."))
+                self.give_up(f"A step took over {step_timeout:g} s.")

@@ -30,11 +30,12 @@ from ..protocol import (
 )
 
 if TYPE_CHECKING:
+    from .control import Commands
     from .runner import Runner
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
 
 class Channel:
@@ -74,10 +75,13 @@ def _exit_after(loop: Callable[[], None]) -> None:
     os._exit(0)
 
 
-def _run_steps(channel: Channel, runner: "Runner", reports: bool) -> None:
+def _run_steps(channel: Channel, runner: "Runner", commands: "Commands", reports: bool) -> None:
     while True:
         plan = channel.inbox.get()
-        assert isinstance(plan, StepPlan)
+        if not isinstance(plan, StepPlan):
+            assert not isinstance(plan, Start | Masks)
+            channel.send(commands(plan))  # no step is in flight, so no result is being sent
+            continue
         forward = runner.forward(plan)
         masks = channel.inbox.get() if plan.awaits_masks else Masks({})
         assert isinstance(masks, Masks)
@@ -93,12 +97,13 @@ def _try_a_step(runner: "Runner") -> None:
     runner.sample(runner.forward(plan), {})()
 
 
-def _serve() -> None:
-    channel = Channel(int(sys.argv[1]))
+def _serve(descriptor: int) -> None:
+    channel = Channel(descriptor)
     os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"  # choosing it later prints a warning
     gc.disable()  # imports leave no garbage worth the search
     import torch  # takes seconds, during which the channel already watches the front process
 
+    from .control import Commands
     from .startup import load_runner
 
     gc.enable()
@@ -114,11 +119,16 @@ def _serve() -> None:
             threading.Event().wait()  # exiting would make the other ranks fail noisily too
         gc.freeze()  # a full collection over torch's objects would stall a step
         channel.send(ready)
-        _run_steps(channel, runner, reports=leads)
+        _run_steps(channel, runner, Commands(runner), reports=leads)
+
+
+def run(descriptor: int) -> None:
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a frozen worker never sees its socket close
+    libc.prctl(_PR_SET_NAME, b"tailrace-worker")
+    _exit_after(lambda: _serve(descriptor))
 
 
 def main() -> None:
-    # A worker that is frozen would never see its socket close.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     logs.configure(sys.argv[2])
-    _exit_after(_serve)
+    run(int(sys.argv[1]))

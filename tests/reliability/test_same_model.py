@@ -31,7 +31,7 @@ class ScriptedRanks(Ranks):
 
     async def connect(self):
         self.while_loading()
-        sizes = {name: 1 for name in Ready.__struct_fields__ if name not in ("device", "dtype")}
+        sizes = dict.fromkeys({*Ready.__struct_fields__} - {"device", "dtype", "findings"}, 1)
         for device, dtype in self.hardware:
             self.inbox.put_nowait(Ready(device=device, dtype=dtype, **sizes))
 

@@ -42,7 +42,7 @@ def read_events(response):
 
 def _is_worker(process):
     with contextlib.suppress(psutil.Error):
-        return ".worker.main import" in " ".join(process.cmdline())
+        return process.name() == "tailrace-worker" and process.status() != psutil.STATUS_ZOMBIE
 
 
 class Server:
@@ -82,7 +82,7 @@ class Server:
 
     @property
     def workers(self):
-        return list(filter(_is_worker, psutil.Process(self.process.pid).children()))
+        return list(filter(_is_worker, psutil.Process(self.process.pid).children(recursive=True)))
 
     def complete(self, **body):
         response = self.http.post("/v1/completions", json=body)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ...loading.fingerprint import Fingerprint
-from ...protocol import HEADER, Failed, FromWorker, Masks, Start, StepPlan, frame, from_worker
+from ...protocol import HEADER, Failed, FromWorker, Start, ToWorker, frame, from_worker
 
 _WORKER = __name__.split(".")[0] + ".worker.main"
 # The worker gets this process's import path, so that it finds the same Tailrace.
@@ -41,7 +41,7 @@ class Ranks(ABC):
     async def check_copies(self, originals: dict[Path, Fingerprint]) -> None:  # noqa: B027
         """Raise if ranks on other hosts have loaded other files than these."""
 
-    def send(self, message: StepPlan | Masks) -> None:
+    def send(self, message: ToWorker) -> None:
         data = frame(message)
         for writer in self._writers:
             if not writer.is_closing():

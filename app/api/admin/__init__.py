@@ -1,0 +1,1 @@
+"""The routes of --enable-admin, with which a trainer controls the server."""

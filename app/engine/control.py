@@ -1,0 +1,102 @@
+"""Stops the engine between steps, so that the workers or the cache can be changed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from ..errors import EngineError, RequestError
+from ..protocol import Command, Done
+from .supervisor import Supervisor, WorkerLostError
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+T = TypeVar("T")
+# What becomes of open requests: they run to their end, fail, or stand still.
+PauseMode = Literal["wait", "abort", "keep"]
+
+_POLL_SECONDS = 0.002  # polling costs the step loop nothing, and an event would
+
+
+class Control:
+    """An operation is given to `exclusively`, and is built from the other methods."""
+
+    def __init__(self, engine: "Engine", workers: Supervisor) -> None:
+        self._engine, self._workers = engine, workers
+        self._lock = asyncio.Lock()
+        self._operations: set[asyncio.Task[object]] = set()  # the loop holds tasks weakly
+        self.paused = False
+
+    async def exclusively(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Runs after earlier operations, and to its end even if the caller leaves."""
+
+        async def run() -> T:
+            async with self._lock:
+                return await operation()
+
+        self._operations.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._operations.discard)
+        return await asyncio.shield(task)
+
+    @asynccontextmanager
+    async def drained(self) -> AsyncIterator[None]:
+        """Open requests end first, unless a pause keeps them, and new ones wait."""
+        engine = self._engine
+        engine.holding = True
+        try:
+            await self.until(lambda: self.paused or not engine.has_open_sequences)
+            yield
+        finally:
+            if not self.paused:
+                engine.release()
+
+    async def command(self, command: Command, patience: float = 0) -> Done:
+        """Run it on every rank, between two steps. A refusal is a RequestError."""
+        async with self._between_steps():
+            await self.until(lambda: not self._engine.recovering)
+            try:
+                done = await self._workers.command(command, patience)
+            except WorkerLostError as loss:
+                raise EngineError(f"{loss} The operation did not take effect.") from None
+        if done.refusal:
+            raise RequestError(done.refusal)
+        return done
+
+    async def forget_prefixes(self) -> None:
+        """Open requests compute their cache again."""
+        async with self._between_steps():
+            self._engine.scheduler.start_over()
+
+    async def pause(self, mode: PauseMode) -> None:
+        engine = self._engine
+        engine.holding = True
+        if mode == "abort":
+            engine.fail_open("The server was paused with mode=abort.", held_too=False)
+        elif mode == "wait":
+            engine.thaw()  # an earlier pause may have kept some
+            await self.until(lambda: not engine.has_open_sequences)
+        self.paused = engine.frozen = True
+        await self.until(lambda: not engine.scheduler.in_flight)
+
+    async def resume(self) -> None:
+        self.paused = False
+        self._engine.release()
+        self._engine.thaw()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            if self._engine.failure:
+                raise EngineError(self._engine.failure)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    @asynccontextmanager
+    async def _between_steps(self) -> AsyncIterator[None]:
+        engine = self._engine
+        engine.frozen = True
+        try:
+            await self.until(lambda: not engine.scheduler.in_flight)
+            yield
+        finally:
+            if not self.paused:
+                engine.thaw()

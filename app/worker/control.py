@@ -1,0 +1,23 @@
+"""Runs the front process's commands on one rank."""
+
+from ..errors import StartupError
+from ..protocol import Command, Done
+from .runner import Runner
+
+
+class Commands:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def __call__(self, command: Command) -> Done:
+        """A StartupError means that nothing has changed. Any other ends the worker."""
+        try:
+            self._run(command)
+        except StartupError as error:
+            return Done(str(error))
+        return Done()
+
+    def _run(self, command: Command) -> None:
+        match command:
+            case _:
+                raise StartupError(f"This worker has no command {type(command).__name__}.")
