@@ -13,7 +13,7 @@ NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banne
 MAX_DRAFTS = 4  # for one sequence in one step
 NO_ADAPTER = -1
 SLEEPING_PARTS = "weights", "kv_cache"
-NGRAM = "ngram"  # any other value of `speculate` names a draft model
+NGRAM, MTP = "ngram", "mtp"  # any other value of `speculate` names a draft model or a head
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -117,6 +117,7 @@ class Drafter(msgspec.Struct, frozen=True):
     wait_cost: float  # of the next step's wait for the verdict
     pass_cost: float  # of the draft model's pass, which gives every sequence one draft
     prefill_cost: float  # of each token that the draft model has to catch up on
+    lookahead: int = 0  # a head's cache at a position depends on this many later tokens
 
 
 class Start(msgspec.Struct, tag=True):
@@ -144,6 +145,7 @@ class StepPlan(msgspec.Struct, tag=True):
     awaits_masks: bool = False  # sampling waits for a Masks message; the forward pass does not
     drafts: dict[int, Drafts] = {}  # by index into `sampled`
     after_drafts: list[int] = []  # the chunks that start later by the last step's accepted drafts
+    reports_drafts: bool = False  # its masks depend on a model's drafts, and so wait for Proposed
     state_copies: list[tuple[list[int], list[int]]] = []  # blocks from and to; first, and in order
 
 
@@ -186,6 +188,12 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
+class Proposed(msgspec.Struct, tag=True):
+    """A model's drafts, sent while they are verified, so that a grammar can mask their draws."""
+
+    drafts: dict[int, list[int]]  # by index into the plan's `sampled`
+
+
 class StepResult(msgspec.Struct, tag=True):
     tokens: list[int]  # one for each of the plan's `sampled`
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
@@ -215,7 +223,7 @@ class Done(msgspec.Struct, tag=True):
 
 Command = ReplaceWeights | Sleep | Wake  # every rank runs it, between two steps
 ToWorker = Start | StepPlan | Masks | Command
-FromWorker = Progress | Ready | Failed | StepResult | Done
+FromWorker = Progress | Ready | Failed | Proposed | StepResult | Done
 
 HEADER = struct.Struct("<I")
 _encoder = msgspec.msgpack.Encoder()

@@ -28,6 +28,11 @@ class Control:
         self._operations: set[asyncio.Task[object]] = set()  # the loop holds tasks weakly
         self.paused = False
 
+    @property
+    def standing(self) -> dict[str, Command]:
+        """The commands that new workers run, in order, before any step."""
+        return self._workers.standing
+
     async def exclusively(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Runs after earlier operations, and to its end even if the caller leaves."""
 

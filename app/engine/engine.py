@@ -33,8 +33,9 @@ class Engine:
     brief_step = 0.004  # seconds; too short to hide the planning of the next, so one more flies
 
     def __init__(self, workers: Supervisor, ready: Ready, settings: EngineSettings) -> None:
+        lookahead = ready.drafter.lookahead if ready.drafter else 0
         cache = CacheManager(
-            ready.num_blocks, ready.block_size, ready.reuses_prefixes, ready.cache_groups
+            ready.num_blocks, ready.block_size, ready.reuses_prefixes, ready.cache_groups, lookahead
         )
         self.scheduler = Scheduler(
             cache,

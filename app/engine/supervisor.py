@@ -13,6 +13,7 @@ from ..config import EngineSettings
 from ..errors import EngineError, StartupError
 from ..loading.fingerprint import Fingerprint, check_unchanged, fingerprint
 from ..protocol import (
+    MTP,
     NGRAM,
     Command,
     Done,
@@ -44,13 +45,14 @@ class Supervisor:
         self._watchdog: asyncio.Task[None] | None = None
         self._first_ready: Ready | None = None
         self._unanswered = self._quiet_ticks = 0
-        self._answers: asyncio.Queue[Done | Failed] = asyncio.Queue()  # to the last command
+        self._answers = asyncio.Queue[Done | Failed]()  # to the last command
+        self.standing: dict[str, Command] = {}  # new workers run these before any step
 
     def load(self, folder: Path, tokenizer_size: int, adapters: Mapping[str, Path]) -> None:
         paths = {name: str(path) for name, path in adapters.items()}
         self._start = Start(str(folder), self._settings, tokenizer_size, 0, "", paths)
         draft = self._settings.speculate
-        folders = [folder, Path(draft)] if draft and draft != NGRAM else [folder]
+        folders = [folder, Path(draft)] if draft and draft not in (NGRAM, MTP) else [folder]
         folders += adapters.values()
         self._first_files = {each: self._fingerprint(each) for each in folders}
         self._ranks.load(self._start)
@@ -87,7 +89,7 @@ class Supervisor:
 
     async def command(self, command: Command, patience: float = 0) -> Done:
         """It may take as long as a load, plus `patience`. Someone must await `next_result`."""
-        self._answers = answers = asyncio.Queue()
+        self._answers = answers = asyncio.Queue[Done | Failed]()
         self._ranks.send(command)
         seconds, done = self._load_timeout + patience, list[Done]()
         hung = f"{type(command).__name__} took over {seconds:.0f} s."
@@ -121,6 +123,7 @@ class Supervisor:
                     await asyncio.to_thread(self._check_files)
                     self._ranks.load(self._start)
                     await self._gather_ready(lambda _: None)
+                await self._repeat_standing()
                 return
             except (StartupError, OSError) as error:  # which includes TimeoutError
                 cause = str(error) or self._ranks.holdup
@@ -149,6 +152,15 @@ class Supervisor:
         await asyncio.to_thread(self._check_files)  # they may have changed during the load
         await self._ranks.check_copies(self._first_files)
         return ready
+
+    async def _repeat_standing(self) -> None:
+        for command in list(self.standing.values()):
+            self._ranks.send(command)
+            async with asyncio.timeout(self._load_timeout):
+                for _ in range(self._settings.tensor_parallel_size):
+                    match await self._ranks.inbox.get():
+                        case Failed(message=reason) | Done(refusal=reason) if reason:
+                            raise StartupError(reason)
 
     def _check_hardware(self, ready: Ready) -> None:
         """Other kernels give other bits: ranks would sample apart, and streams change course."""

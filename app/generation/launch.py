@@ -18,7 +18,7 @@ from ..loading.hub import fetch_model
 from ..loading.sentence_transformers import read_pooling
 from ..loading.served import fetch_served
 from ..progress import ProgressDisplay
-from ..protocol import NGRAM
+from ..protocol import MTP, NGRAM
 from ..text import sandbox
 from ..text.tokenizer import Tokenizer
 from .defaults import Defaults
@@ -88,12 +88,14 @@ class Launch:
 
     def _fetch_draft(self) -> Path | None:
         name = self._settings.speculate
-        if not name or name == NGRAM:
+        if not name or name in (NGRAM, MTP):
             return None
         try:
             return fetch_model(name, replace(self._settings, revision=None))
         except StartupError as error:
-            raise StartupError(f"--speculate takes ngram or a draft model, and {error}") from None
+            raise StartupError(
+                f"--speculate takes ngram, mtp, a draft model or an EAGLE-3 head, and {error}"
+            ) from None
 
     def _check_tokenizer(self, draft: Path) -> None:
         theirs = Tokenizer.load(draft, self._settings.trust_remote_code)
