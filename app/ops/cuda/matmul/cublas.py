@@ -17,9 +17,8 @@ def usable_token_counts(
     """It does not promise the same bits, so it must show them on repeats of the rows of `x`.
 
     Where it would rather split, it may also pick a kernel that is ten times too slow. That shows
-    as fewer tokens taking much longer than more.
+    as fewer tokens taking much longer than more. Call `forbid_split_sums` first.
     """
-    _forbid_split_sums()
 
     def repeated(tensor: Tensor, rows: int) -> Tensor:
         return tensor[torch.arange(rows, device=x.device) % len(x)]
@@ -34,7 +33,7 @@ def usable_token_counts(
     return matched - slow
 
 
-def _forbid_split_sums() -> None:
+def forbid_split_sums() -> None:
     if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
         torch.backends.cuda.preferred_blas_library("cublaslt")
     matmul, no_split_k = torch.backends.cuda.matmul, (False, False)

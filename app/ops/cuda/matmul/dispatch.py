@@ -8,7 +8,7 @@ matched at start-up.
 import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from ....sharding.layers import Linear
 from ...base import Activation
+from ...findings import remembered
 from ..chip import Chip
 from ..elementwise import activate
-from .cublas import usable_token_counts
+from .cublas import forbid_split_sums, usable_token_counts
 from .dense import FEW_TOKENS, Tile, dense_matmul
 from .packed import PackedMatmul
 
@@ -122,30 +123,44 @@ class Dispatcher:
     def prepare(self, token_counts: Sequence[int]) -> None:
         self._tabulate()
         for shape in self._shapes.values():
-            x, weight, bias = _cancelling_operands(shape)
-            wanted = dense_matmul(x, weight, bias, shape.few_tokens_tile)
-            # Once the largest step has run, it is known that the head never sees a whole prompt.
-            counts = [
-                tokens
-                for tokens in token_counts
-                if FEW_TOKENS < tokens <= (shape.max_tokens or tokens)
-            ]
-            shape.cublas_token_counts |= usable_token_counts(x, weight, bias, wanted, counts)
-            if left := len(set(counts) - shape.cublas_token_counts):
-                log.info("Triton runs the %d x %d matmul at %d token counts.", *weight.shape, left)
-            if (streamed := self._streamed) and streamed.takes(weight):
-                matches = _matches(partial(streamed, weight=weight, bias=bias), x, wanted)
-                shape.streamed = streamed if matches else None
-        for alike in self._packed.values():
-            if self._streams(alike[0].matrix):
+            self._prepare_dense(shape, token_counts)
+        for key, alike in self._packed.items():
+            if self._streams(alike[0].matrix, key):
                 for linear in alike:
                     linear.streamed = self._streamed
 
-    def _streams(self, matrix: PackedMatmul) -> bool:
+    def _prepare_dense(self, shape: _Shape, token_counts: Sequence[int]) -> None:
+        @cache
+        def trial() -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+            x, weight, bias = _cancelling_operands(shape)
+            return x, weight, bias, dense_matmul(x, weight, bias, shape.few_tokens_tile)
+
+        def streams(streamed: "StreamedMatmuls") -> list[bool]:
+            x, weight, bias, wanted = trial()
+            return [_matches(partial(streamed, weight=weight, bias=bias), x, wanted)]
+
+        size, key = shape.weight.shape, f"{self._dtype} {shape.weight.shape} {shape.bias is None}"
+        # Once the largest step has run, it is known that the head never sees a whole prompt.
+        counts = [n for n in token_counts if FEW_TOKENS < n <= (shape.max_tokens or n)]
+        forbid_split_sums()
+        shape.cublas_token_counts.update(
+            remembered(f"cublas {key} {counts}", lambda: usable_token_counts(*trial(), counts))
+        )
+        if left := len(set(counts) - shape.cublas_token_counts):
+            log.info("Triton runs the %d x %d matmul at %d token counts.", *size, left)
+        if (streamed := self._streamed) and streamed.takes(shape.weight):
+            matches = all(remembered(f"streamed {key}", partial(streams, streamed)))
+            shape.streamed = streamed if matches else None
+
+    def _streams(self, matrix: PackedMatmul, key: Hashable) -> bool:
         if not (streamed := self._streamed) or not streamed.takes_packed(matrix):
             return False
-        x = torch.randn(FEW_TOKENS, matrix.inputs, dtype=self._dtype, device=self._device)
-        return _matches(partial(streamed.packed, matrix=matrix), x, matrix(x))
+
+        def trial() -> list[bool]:
+            x = torch.randn(FEW_TOKENS, matrix.inputs, dtype=self._dtype, device=self._device)
+            return [_matches(partial(streamed.packed, matrix=matrix), x, matrix(x))]
+
+        return all(remembered(f"streamed {key}", trial))
 
     def _tabulate(self) -> None:
         if self._streamed:
