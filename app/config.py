@@ -13,6 +13,7 @@ from .errors import StartupError
 
 _LARGEST = 2**31 - 1
 _MAX_IMAGES = 100
+_JSON_FIELDS = "limit_mm_per_prompt", "override_generation_config"
 _KEY = re.compile(r"[!-~]+")
 
 # After the first four come other servers' spellings, and formats that a checkpoint is stored in.
@@ -57,7 +58,7 @@ class Settings:
                 plain = os.fspath(value) if isinstance(value, os.PathLike) else value
                 if field.name == "lora_modules" and isinstance(value, dict):
                     plain = [f"{own}={path}" for own, path in value.items()]
-                if field.name == "limit_mm_per_prompt" and isinstance(value, dict):
+                elif field.name in _JSON_FIELDS and isinstance(value, dict):
                     plain = msgspec.json.encode(value).decode()
                 values[field.name] = msgspec.convert(plain, field.type)
             except msgspec.ValidationError as error:
@@ -140,12 +141,18 @@ class EngineSettings(Settings):
         "auto", "auto is Tailrace's own kernels; flash-attn needs tailrace[flash]."
     )
     speculate: str | None = flag(
-        None, "Draft tokens ahead: ngram, or a small model with the same tokenizer."
+        None,
+        "Draft tokens ahead: ngram, mtp, an EAGLE-3 head, or a small model with that tokenizer.",
     )
     lora_modules: list[str] | None = flag(
         None, "A LoRA adapter, as NAME=PATH or a hub id. A request picks it by NAME."
     )
-    enable_lora: bool = flag(False, "")  # vLLM needs it beside --lora-modules
+    enable_lora: bool = flag(False, "Keep room for adapters that are loaded later.")
+    max_lora_rank: int | None = flag(
+        None,
+        "An adapter's highest rank. Default for that room: 16 on a GPU, 64 on a CPU.",
+        minimum=1,
+    )
     max_loras: int = flag(16, "Adapters that one step can mix, and the device holds.", minimum=1)
     limit_mm_per_prompt: str | None = flag(
         None, 'The most images in a request, as {"image": 4}. Default: 100.'
@@ -198,6 +205,11 @@ class EngineSettings(Settings):
         """In one request. At 0, no vision tower is loaded."""
         limits = _media_limits(self.limit_mm_per_prompt or "{}")
         return 0 if self.language_model_only else limits.get("image", _MAX_IMAGES)
+
+    @property
+    def changes_adapters(self) -> bool:
+        """Whether adapters may come and go while the model runs."""
+        return self.enable_lora or (self.enable_admin and bool(self.lora_modules))
 
     @property
     def adapter_paths(self) -> dict[str, str]:

@@ -47,8 +47,9 @@ def launch(monkeypatch):
         ("--model a/b -tp 2 --dtype half", {"tensor_parallel_size": 2, "dtype": "float16"}),
         (
             "a/b --enable-lora --lora-modules x=c/d y=e --max-loras 2 --max-lora-rank 64",
-            {"enable_lora": True, "lora_modules": ["x=c/d", "y=e"], "max_loras": 2},
+            {"lora_modules": ["x=c/d", "y=e"], "max_loras": 2, "max_lora_rank": 64},
         ),
+        ("a/b --enable-lora --enable-admin", {"enable_lora": True, "enable_admin": True}),
         ("a/b --lora-adapters c/d@v2,y=e", {"lora_modules": ["c/d=c/d@v2", "y=e"]}),
         ("a/b --max_model_len=32k --seed -1", {"max_model_len": 32000, "seed": -1}),
         (
@@ -56,6 +57,8 @@ def launch(monkeypatch):
             {"max_model_len": 1536, "enforce_eager": True},
         ),
         ("a/b --max-model-len auto", {}),
+        ("a/b -sc.method qwen3_next_mtp", {"speculate": "mtp"}),
+        ("a/b -sc.method eagle3 -sc.model c/d", {"speculate": "c/d"}),
         ("a/b --kv-cache-dtype fp8_e4m3fn", {"kv_cache_dtype": "fp8"}),
         ("a/b --enable-sleep-mode --enable-admin", {"enable_admin": True}),
         ("a/b --logprobs-mode processed_logprobs", {"logprobs_mode": "processed_logprobs"}),
@@ -106,7 +109,7 @@ def test_a_line_sets_what_it_says(launch, line, settings):
 def test_flags_with_no_effect_are_logged_once(launch, caplog):
     line = """--block-size 16 --swap-space 4 --enable-auto-tool-choice --tool-call-parser hermes
     --pipeline-parallel-size 1 --distributed-executor-backend mp
-    --sharded false --enable-expert-parallel --cpu-offload-gb 0 --max-lora-rank 64
+    --sharded false --enable-expert-parallel --cpu-offload-gb 0 --max-cpu-loras 64
     --compilation-config {}"""
     with caplog.at_level("INFO"):
         assert launch("m " + shlex.join(line.split()) + " -O3 -cc.a.b=1") == {"model": "m"}
@@ -123,7 +126,7 @@ def test_missing_features_are_refused_together(launch):
         "--kv-cache-dtype": "fp8_e5m2",
         "--logprobs-mode": "raw_logits",
         "--enable-sleep-mode": "",
-        "--speculative-config.method": "mtp",
+        "--speculative-config.method": "medusa",
         "--allowed-local-media-path": "/",
         "--lora-target-modules": "q_proj v_proj",
         "--enable-expert-parallel": "-tp 2",

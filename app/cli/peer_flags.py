@@ -11,7 +11,8 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from ..config import CacheDtype, Quantization
+from ..config import CacheDtype, Quantization, flag_name
+from ..errors import StartupError
 from ..protocol import MAX_TOP_LOGPROBS, NGRAM
 
 Rule = Callable[[Any], dict[str, Any]]
@@ -47,10 +48,10 @@ def _respelled(name: str, **ours: str) -> Rule:
 def _token_count(name: str) -> Rule:
     """As in vLLM, 32k is 32,000 and 32K is 32,768."""
 
-    def rule(value: str) -> dict[str, Any]:
-        if value in ("auto", "-1"):  # what happens without the flag
+    def rule(value: str | int) -> dict[str, Any]:
+        if value in ("auto", "-1", -1):  # what happens without the flag
             return {}
-        if match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM])", value):
+        if match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM])", str(value)):
             unit = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
             return {name: round(float(match[1]) * unit)}
         return {name: value}
@@ -110,8 +111,12 @@ def _speculative_config(value: Any) -> dict[str, Any]:
     method, model = config.get("method"), config.get("model")
     if {method, model} & {NGRAM, "[ngram]", "ngram_gpu"}:
         return {"--speculate": NGRAM}
-    if method not in (None, "draft_model"):
-        raise Missing("drafts from a trained head; --speculate takes ngram or a draft model")
+    if re.fullmatch(r"(\w+_)?mtp", method or ""):
+        if model:
+            raise Missing("prediction layers from another checkpoint; leave the model out")
+        return {"--speculate": "mtp"}
+    if method not in (None, "draft_model", "eagle", "eagle3"):  # the worker knows a head's kind
+        raise Missing("drafts other than from ngram, mtp, an EAGLE-3 head or a draft model")
     if not model:
         raise ValueError
     if config.keys() & {"revision", "quantization"}:
@@ -136,6 +141,29 @@ def _otlp(endpoint: str) -> dict[str, Any]:
     }
 
 
+def engine_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of vLLM's `LLM`, as those of ours."""
+    options: dict[str, Any] = {}
+    for keyword, value in keywords.items():
+        name = flag_name(_KEYWORDS.get(keyword, keyword))
+        if value in (None, "") or (keyword, value) == ("hf_token", True):
+            continue
+        given = value if isinstance(value, int | dict | list) else str(value).removeprefix("torch.")
+        given = [given] if ARITIES.get(name) == "+" and isinstance(given, str) else given
+        try:
+            ours = RULES[name](given) if name in RULES else {name: value}
+        except Missing as feature:
+            raise StartupError(f"Tailrace lacks what {keyword} needs: {feature}.") from None
+        except (ValueError, TypeError, AttributeError):
+            raise StartupError(f"The value of {keyword} is not one that it takes.") from None
+        for own, setting in ours.items():
+            if not own.startswith("-"):
+                os.environ[own] = setting
+            elif own != "--max-logprobs":  # a server's limit on its clients
+                options[own[2:].replace("-", "_")] = setting
+    return options
+
+
 def as_object(value: Any) -> dict[str, Any]:
     parsed = json.loads(value) if isinstance(value, str) else value
     if not isinstance(parsed, dict):
@@ -143,6 +171,11 @@ def as_object(value: Any) -> dict[str, Any]:
     return parsed
 
 
+_KEYWORDS = {
+    "quantization": "quantize",
+    "distributed_executor_backend": "executor",
+    "enable_sleep_mode": "enable_admin",  # in Python it opens no route
+}
 ALIASES = {
     "--model": "--model-id",
     "-tp": "--tensor-parallel-size",
@@ -232,7 +265,7 @@ _TABLE: dict[str, Rule] = {
     --enable-prompt-tokens-details --enable-server-load-tracking --enable-tokenizer-info-endpoint
     --validation-workers= --waiting-served-ratio= --max-waiting-tokens= --shard-uds-path=
     --master-addr= --master-port= --disable-custom-kernels --enable-prefill-logprobs
-    --usage-stats= --env --max-lora-rank= --max-cpu-loras= --fully-sharded-loras
+    --usage-stats= --env --max-cpu-loras= --fully-sharded-loras
     --lora-extra-vocab-size= --specialize-active-lora
     """: _no_effect,
     # Missing, except for the values listed. LaunchLine accepts the first on one rank, the second

@@ -33,6 +33,8 @@ def serve(
     import uvloop
 
     server = dataclasses.replace(server, api_key=server.api_key or keys_from_environment())
+    if not engine.enable_admin:  # vLLM's lines have the flag, but no route could use its room
+        engine = dataclasses.replace(engine, enable_lora=False)
     if not (chosen := model_id or model):
         raise StartupError(
             "Name a model, before the flags: tailrace serve HuggingFaceTB/SmolLM2-135M-Instruct"
