@@ -302,6 +302,14 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def truncate(self, scores: Tensor, draws: Tensor, tokens: Tensor) -> None:
+        """Turn float32 logits, in place, into the scores from which `sample` drew these tokens.
+
+        They are divided by the temperature, which is above 0, and are at most 0. What a filter
+        leaves out gets LOWEST_LOGPROB.
+        """
+
+    @abstractmethod
     def logprobs(
         self, logits: Tensor, tokens: Tensor, top: int, limit: int
     ) -> tuple[Tensor, Tensor]:

@@ -221,6 +221,9 @@ class CpuOps(Ops):
         )
         return tokens
 
+    def truncate(self, scores: Tensor, draws: Tensor, tokens: Tensor) -> None:
+        self._kernels.truncate_scores(scores.data_ptr(), draws.data_ptr(), *scores.shape)
+
     def logprobs(
         self, logits: Tensor, tokens: Tensor, top: int, limit: int
     ) -> tuple[Tensor, Tensor]:

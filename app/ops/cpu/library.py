@@ -31,6 +31,7 @@ _SIGNATURES = {
     "attend": "ppppppffiiii",
     "gated_delta": "ppppppppflli",
     "sample": "pppiiii",
+    "truncate_scores": "ppii",
 }
 
 

@@ -142,6 +142,9 @@ class CudaOps(Ops):
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(logits, draws)
 
+    def truncate(self, scores: Tensor, draws: Tensor, tokens: Tensor) -> None:
+        sampling.truncate(scores, draws, tokens)
+
     def logprobs(
         self, logits: Tensor, tokens: Tensor, top: int, limit: int
     ) -> tuple[Tensor, Tensor]:

@@ -128,6 +128,9 @@ class ReferenceOps(Ops):
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(logits, draws)
 
+    def truncate(self, scores: Tensor, draws: Tensor, tokens: Tensor) -> None:
+        sampling.truncate(scores, draws)
+
     def logprobs(
         self, logits: Tensor, tokens: Tensor, top: int, limit: int
     ) -> tuple[Tensor, Tensor]:
