@@ -30,7 +30,8 @@ class SelfAttention:
         self._spec, self._share = spec, share
         heads = Heads(len(share.query), len(share.kv), dim)
         self.cached = CachedLayer(heads, spec.window, spec.shares)
-        self._qkv = column_parallel(weights, _qkv_outputs(spec, model.hidden_size, path, share))
+        outputs = _qkv_outputs(spec, spec.inputs or model.hidden_size, path, share)
+        self._qkv = column_parallel(weights, outputs)
         self._qk_norms = _qk_norms(spec, model, weights, path)
         self._query_gains = bias = sinks = None
         if spec.rope and rope is not None:
