@@ -80,6 +80,11 @@ class ImageEncoder:
         self._kept.move_to_end(image.digest)
         return self._kept[image.digest]
 
+    def forget(self) -> None:
+        """The kept embeddings are of weights that are gone."""
+        self._kept.clear()
+        self._kept_bytes = 0
+
     def peak_gpu_bytes(self) -> int:
         """Measured on the largest image, with the kept embeddings beside it."""
         torch.cuda.empty_cache()
