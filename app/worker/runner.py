@@ -52,6 +52,7 @@ class Runner:
         """With a `drafter`, drafts come from the `draft_model` or else from the plans."""
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
         self.drafter, self._adapters, self.images = drafter, adapters, images
+        self.models = [model, draft_model, images and images.encoder.tower]  # all that has weights
         group, has_encoder = group or Group(), model.has_encoder
         # A draft model shares the block tables, and may have to catch up from any position.
         # Beside states, the blocks that a window has left could hold anything.
@@ -67,7 +68,7 @@ class Runner:
         self._model = PagedModel(model, ops, wide, table, grouping, depth, images)
         draws = Buckets(max(limits.sequences, SCORED_TOKENS), ops.pads_rows)
         plan_head = adapters.plan_logits if adapters else None
-        self._sampler = Sampler(model.logits, ops, table, draws, tokenizer_size, plan_head)
+        self.sampler = Sampler(model.logits, ops, table, draws, tokenizer_size, plan_head)
         self.token_counts = sorted({*self._model.buckets.sizes, *draws.sizes})  # that matmuls see
 
         self.encoder = None
@@ -101,7 +102,7 @@ class Runner:
 
     def capture_graphs(self, report: Callable[[Progress], None]) -> None:
         if self._model.model.is_native:  # other code may wait for the device
-            self._sampler.capture(self._model.capture_graphs(report, "Capturing CUDA graphs"))
+            self.sampler.capture(self._model.capture_graphs(report, "Capturing CUDA graphs"))
         if self.encoder:
             self.encoder.capture_graphs(report)
         if self._proposer:
@@ -139,7 +140,7 @@ class Runner:
         return self._draw(step, draws)
 
     def _draw(self, step: Forward, draws: Draws) -> Callable[[], StepResult]:
-        plan, hidden, sampler = step.plan, step.hidden, self._sampler
+        plan, hidden, sampler = step.plan, step.hidden, self.sampler
         scores = []
         for chunk in plan.scored:
             seq_index, start = plan.seq_indices[chunk], plan.starts[chunk]
