@@ -10,7 +10,7 @@ from ..errors import RequestError
 from ..generation.prompts import too_long
 from ..generation.service import Service
 from ..media import files, urls
-from ..media.limits import MAX_REQUEST_PIXELS, BadImage, ByteBudget
+from ..media.limits import MAX_REQUEST_PIXELS, MAX_RESIZED_PIXELS, BadImage, ByteBudget
 from ..vision.processor import ImageProcessor, PreparedImage
 from .content import Image, join_parts, split_parts
 from .conversation import Conversation, Message
@@ -51,7 +51,7 @@ async def prepare_images(
             images[0].param,
         )
     loop, max_len = asyncio.get_running_loop(), service.info.max_model_len
-    budget, pixels, tokens = ByteBudget(), 0, 0
+    budget, pixels, resized, tokens = ByteBudget(), 0, 0, 0
     prepared: dict[Image, PreparedImage] = {}
 
     async def read(image: Image) -> None:
@@ -65,15 +65,19 @@ async def prepare_images(
             raise BadImage(f"a request's images may have {MAX_REQUEST_PIXELS:,} pixels in all")
 
     async def decode(image: Image) -> None:
-        nonlocal tokens
+        nonlocal resized, tokens
         if only_count and image.placeholders:
             return
         ready = await loop.run_in_executor(_decoders, _prepare, processor, image.file or b"")
         image.placeholders = ready.text
         if not only_count:
-            prepared[image] = ready
+            prepared[image], image.file = ready, None
             if (tokens := tokens + ready.token_count) > max_len:
                 raise too_long(f"the images alone have {tokens} or more", max_len, image.param)
+            resized += sum(tile.width * tile.height for tile in ready.tiles)
+            if resized > MAX_RESIZED_PIXELS:
+                limit = f"{MAX_RESIZED_PIXELS:,} pixels in all"
+                raise BadImage(f"resized for this model, a request's images may have {limit}")
 
     # Every header is checked before any file is decoded.
     await _for_each(images, read)

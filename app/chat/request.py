@@ -1,6 +1,7 @@
 """A conversation in, typed reply events out. Every chat API translates to and from this."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -17,6 +18,7 @@ from .events import Call, Event
 from .formats.format import Demands, ReplyFormat
 from .formats.known import COMMON, THINK
 from .formats.parser import Expected, ReplyParser
+from .image_queue import turn_for_images
 from .model import ChatModel, chat_model
 from .prompt import render_prompt
 
@@ -94,6 +96,14 @@ async def prepare_chat(
     truncate: Truncation | None = None,
 ) -> Chat:
     service.check_options(options, 1)
+    has_images = service.image_processor and conversation.images
+    async with turn_for_images(service) if has_images else nullcontext():
+        return await _prepare(service, conversation, options, truncate)
+
+
+async def _prepare(
+    service: Service, conversation: Conversation, options: Options, truncate: Truncation | None
+) -> Chat:
     format = _model_of(service).format
     tools = _callable_tools(conversation, format)
     text, images = await _render(service, conversation, only_count=False)
@@ -135,6 +145,7 @@ async def prepare_chat(
         tools=tools,
         forced=forced,
         in_thought=in_thought,
+        continues=conversation.ending == "continue",
         parallel=choice.parallel,
         used_ids={call.id for message in conversation.messages for call in message.calls},
     )

@@ -67,6 +67,8 @@ class Generation:
                     self.finished_at = time.monotonic()
                 elif choice.seq.prompt_len > _LONG_PROMPT:
                     asyncio.get_running_loop().call_soon(choice.release_tokens)
+        if choice.prompt.images and (self.error or self.finished_at):
+            asyncio.get_running_loop().call_soon(self._release_images)
         if self.error or self.finished_at or (self._streaming and is_first):
             self._wakeups.first_or_last.add(self._wake)
         elif self._streaming:
@@ -76,6 +78,12 @@ class Generation:
         for choice in self.choices:
             self._engine.cancel(choice.seq)
             choice.detach()
+
+    def _release_images(self) -> None:
+        """A reader that stalls would keep them, outside the limit on what the engine holds."""
+        for choice in self.choices:
+            choice.prompt.images.clear()
+            choice.seq.images.clear()
 
     async def updates(self, singly: bool = False) -> AsyncIterator[list[Choice]]:
         """Yield the choices that have new output; `take` it from each before the next await.

@@ -1,8 +1,8 @@
 """Turns a client's text or ids into a checked prompt."""
 
 import asyncio
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..errors import RequestError, excerpt
@@ -19,7 +19,7 @@ _CHUNK_CHARACTERS = 2**17  # the tokenizer needs hundreds of bytes for each toke
 class Prompt:
     token_ids: list[int]
     text: str | None = None  # as the client wrote it, if the ids are just that
-    images: Sequence[Image] = ()
+    images: list[Image] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 2**26
 MAX_REQUEST_BYTES = 64 * 2**20
 MAX_REQUEST_PIXELS = 2**29
+MAX_RESIZED_PIXELS = 2**27  # of a request, as the model sees them
+MAX_HELD_BYTES = 2**31  # of all requests' resized pixels; beyond it, the next ones wait
+PREPARED_AT_ONCE = 8  # requests, each of which may go past that limit
 MAX_REDIRECTS = 5
 FETCH_SECONDS = 10.0
 

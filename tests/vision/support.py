@@ -23,6 +23,11 @@ QWEN_TOWER |= {"patch_size": 4, "out_hidden_size": 48, "num_position_embeddings"
 QWEN_PROCESSOR = {"patch_size": 4, "size": {"shortest_edge": 512, "longest_edge": 4096}}
 QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 QWEN_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
+TEMPLATE = (  # for Qwen
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ p.text if p.type == 'text' else '" + QWEN_MARKER + "' }}"
+    "{% endfor %}{% endif %};{% endfor %}"
+)
 
 
 def mrope(*sections, **more):
