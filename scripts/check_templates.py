@@ -64,6 +64,7 @@ def check(path: Path) -> tuple[bool | None, str]:
     model, spellings = load(path)
     found = model.format
     if not model.template.with_tools.traits.call_form:
+        written_call(model, spellings)  # it must still take a conversation with one
         return None, f"writes no calls; is told of {found.calls and found.calls.name}"
     if not found.calls:
         return False, "unknown syntax"

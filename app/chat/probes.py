@@ -45,6 +45,7 @@ class CallForm:
 
 @dataclass(frozen=True)
 class Traits:
+    takes_tools: bool  # it does not fail on them
     shows_tools: bool
     has_tool_role: bool
     has_developer_role: bool
@@ -78,8 +79,11 @@ def probe(source: str, trial: Trial) -> Traits:
     thought = dict.fromkeys(THOUGHT_KEYS, _MARK)
     blocks = turn(usual, content=[{"type": "thinking", "thinking": _MARK}])
     twice = trial([system, _QUESTION, answer, system, _QUESTION], {})
+    takes_tools = bool(offer or form) or not trial([_QUESTION], {})
+    mentions_tools = takes_tools and bool(re.search(r"\btools\b", source))
     return Traits(
-        shows_tools=TOOL["name"] in offer if offer else bool(re.search(r"\btools\b", source)),
+        takes_tools=takes_tools,
+        shows_tools=TOOL["name"] in offer if offer else mentions_tools,
         has_tool_role=_quotes(source, "tool")
         and shows(_QUESTION, answer, system | {"role": "tool"}),
         has_developer_role=_quotes(source, "developer")

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -147,6 +147,8 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if isinstance(value, Iterator):  # as `map` gives
+        value = list(value)
     if layout.get("indent"):
         return _join(json.JSONEncoder(ensure_ascii=ensure_ascii, **layout).iterencode(value))
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)

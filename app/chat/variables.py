@@ -8,7 +8,9 @@ from .probes import EFFORTS, Json, Traits
 
 def variables_for(conversation: Conversation, traits: Traits, fill: bool) -> Json:
     """`fill` gives tools the optional fields that some templates cannot do without."""
-    functions = map(_filled if fill else function_of, conversation.tools)
+    functions = map(
+        _filled if fill else function_of, conversation.tools if traits.takes_tools else ()
+    )
     return {
         **_thinking(conversation.thinking, traits),
         **conversation.template_variables,

@@ -42,6 +42,9 @@ def invoke_tags(section, prefix="", typed=""):
     return f"<{section}>\n", call, "", f"</{section}>"
 
 
+HUNYUAN = key_tags("\n").replace("}}\n", "}}<tool_sep>\n", 1) + "\n"
+HUNYUAN = "<tool_calls>\n", HUNYUAN, "", "</tool_calls>"
+CDATA = "{% if v is string and '<' in v %}<![CDATA[{{ v }}]]>{% else %}" + RAW + "{% endif %}"
 IS_STRING = ' string="{{ (v is string) | tojson }}"'
 PYTHON = (
     "{{ f.name }}("
@@ -104,6 +107,15 @@ SYNTAXES = {
     "MiniMax": invoke_tags("minimax:tool_call"),
     "DeepSeek V3.2": invoke_tags("｜DSML｜function_calls", "｜DSML｜", IS_STRING),
     "DeepSeek V4": invoke_tags("｜DSML｜tool_calls", "｜DSML｜", IS_STRING),
+    "Hunyuan 3": tuple(part.replace(">", ":opensource>") for part in HUNYUAN),
+    "MiniCPM 5": (
+        "",
+        '<function name="{{ f.name }}">'
+        + each('<param name="{{ k }}">' + CDATA + "</param>")
+        + "</function>",
+        "\n",
+        "",
+    ),
     "Python": ("[", PYTHON, ", ", "]"),
     "LFM2": ("<|tool_call_start|>[", PYTHON, ", ", "]<|tool_call_end|>"),
     "Olmo 3": (

@@ -145,3 +145,16 @@ def test_a_template_may_take_text_only_in_parts():
 
 def test_a_template_that_cuts_the_text_is_given_text():
     assert rendered(each("{{ m.content[:4] }}"), Message("user", "abcdef")) == "abcd"
+
+
+@pytest.mark.parametrize(
+    "offer",
+    ["{{ tools | map(attribute='function') | tojson }}", "{{ tool.name }}"],
+    ids=["a generator", "a mistake"],
+)
+def test_tools_reach_the_model_where_transformers_would_fail(offer):
+    source = "{% if tools %}" + offer + "{% endif %}{{ messages[0].content }}"
+    tokenizer, model = load(source)
+    conversation = Conversation([Message("user", "Hi")], [Tool("tide", "High water")])
+    text = render_prompt(model, conversation, Spellings(tokenizer), 1024).text
+    assert text.count('{"name": "tide", "description": "High water"}') == 1

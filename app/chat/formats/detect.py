@@ -11,12 +11,13 @@ from ..conversation import Tool
 from ..events import CallStart
 from ..probes import CALL, TOOL, Traits
 from .format import ReplyFormat
+from .functionary import FUNCTIONARY, NO_THOUGHT, PART, FunctionaryFormat
 from .harmony import ANALYSIS, HARMONY, HarmonyFormat
 from .known import CALLS, COMMON, HERMES, THINK, THOUGHTS
 from .parser import Expected, ReplyParser
 from .syntax import CallSyntax, fill
 
-_TAGS = re.compile(r"<[^\s<>{]+>?|\[[A-Z_]+\]|```json")
+_TAGS = re.compile(r'<[^\s<>{]+(?:>| name=")?|\[[A-Z_]+\]|```json')
 
 
 def detect_format(source: str, traits: Traits, tokenizer: Tokenizer) -> ReplyFormat:
@@ -24,7 +25,10 @@ def detect_format(source: str, traits: Traits, tokenizer: Tokenizer) -> ReplyFor
     if "<|channel|>" in source and "<|message|>" in source:
         markers = *ANALYSIS.markers, *HARMONY.markers
         return HarmonyFormat(ANALYSIS, True, HARMONY, _special_ids(markers, tokenizer))
-    shown = next((thought for thought in THOUGHTS if thought.end in source), None)
+    if traits.new_turn_sample.endswith(PART) and f"{PART}{TOOL['name']}" in traits.call_sample:
+        return FunctionaryFormat(NO_THOUGHT, False, FUNCTIONARY, {})
+    written = source + traits.new_turn_sample  # a template may put a marker together
+    shown = next((thought for thought in THOUGHTS if thought.end in written), None)
     thought = shown or next((thought for thought in THOUGHTS if thought.end in added), THINK)
     calls = _written(traits) if traits.call_form else _mentioned(source, added)
     markers = tuple(m for part in (thought, THINK, calls, *COMMON) if part for m in part.markers)

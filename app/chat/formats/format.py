@@ -89,13 +89,13 @@ class CallGrammar:
 
     def run(self, with_start: bool) -> str:
         """One call or more."""
-        return self._run_after("" if with_start else self._syntax.optional)
+        return self.run_after("" if with_start else self._syntax.optional)
 
     def opened_in_text(self) -> str:
         """Any text up to a marker, after which the calls must be finished properly."""
         opener = self._syntax.openers[0]
         lead = (self._syntax.start + self._syntax.head).partition(opener)[0]
-        return f"{self._rules.through(opener)} {self._run_after(lead + opener)}"
+        return f"{self._rules.through(opener)} {self.run_after(lead + opener)}"
 
     def unmarked(self) -> Iterator[str]:
         """Such a call's head is one lexeme, so that it is told from text only at its end."""
@@ -106,7 +106,7 @@ class CallGrammar:
             head = constraints.regex("".join(r"\s*" + escape(word) for word in words))
             yield f'{self._rules.add(head, "[lazy]")} " "? {arguments} {self._rest()}'
 
-    def _run_after(self, written: str) -> str:
+    def run_after(self, written: str) -> str:
         first = (self._syntax.start + self._syntax.head).removeprefix(written)
         return f"{self._call(first)} {self._rest()}"
 

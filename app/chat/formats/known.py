@@ -14,6 +14,8 @@ THOUGHTS = (
     ThoughtSyntax("[THINK]", "[/THINK]", recurs=True),
     ThoughtSyntax("<|channel>thought", "<channel|>", recurs=True),
     ThoughtSyntax("<seed:think>", "</seed:think>"),
+    ThoughtSyntax("<mm:think>", "</mm:think>"),
+    ThoughtSyntax("<think:opensource>", "</think:opensource>"),
     ThoughtSyntax("<|inner_prefix|>", "<|inner_suffix|>"),
     ThoughtSyntax("◁think▷", "◁/think▷"),
     ThoughtSyntax(
@@ -167,6 +169,25 @@ _TAGS = (
     _invoke_tags("MiniMax", "minimax:tool_call"),
     _invoke_tags("DeepSeek V3.2", "｜DSML｜function_calls", "｜DSML｜", ' string="{string}"'),
     _invoke_tags("DeepSeek V4", "｜DSML｜tool_calls", "｜DSML｜", ' string="{string}"'),
+    CallSyntax(
+        "Hunyuan 3",
+        "<tool_call:opensource>{name}<tool_sep:opensource>\n",
+        TagArguments(
+            "<arg_key:opensource>{key}</arg_key:opensource>\n<arg_value:opensource>",
+            "</arg_value:opensource>",
+            ("</tool_call:opensource>", "</tool_calls:opensource>"),
+        ),
+        tail="</tool_call:opensource>\n",
+        start="<tool_calls:opensource>\n",
+        end="</tool_calls:opensource>",
+    ),
+    CallSyntax(
+        "MiniCPM 5",
+        '<function name="{name}">',
+        TagArguments('<param name="{key}">', "</param>", ("</function>",), after="", cdata=True),
+        tail="</function>",
+        between="\n",
+    ),
 )
 
 _PYTHON = LiteralArguments("()", r"\(\s*(?:[\w.-]+\s*=|\))", "=", ", ", ("True", "False", "None"))

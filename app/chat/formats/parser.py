@@ -37,6 +37,7 @@ class Expected:
     syntaxes: Sequence[CallSyntax]
     tools: Mapping[str, Tool]
     in_thought: bool = False  # the prompt has opened one
+    continues: bool = False  # the prompt has begun the reply
     parallel: bool = True  # if not, calls after the first are dropped
     used_ids: Collection[str] = ()
     forced: bool = False  # a grammar allows only calls

@@ -24,6 +24,7 @@ class TagArguments:
     ends: tuple[str, ...]  # the tags that follow the last parameter, in order
     pad: str = ""  # on both sides of a value, and no part of it
     after: str = "\n"
+    cdata: bool = False  # a value may stand in XML's CDATA section
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -88,7 +89,10 @@ class TagArguments:
     def _read_value(
         self, scanner: Scanner, schema: Schema, value: "_Value", seen: set[str]
     ) -> Reading[bool]:
-        if "string" not in value.types:
+        if self.cdata and (yield from scanner.take("<![CDATA[")):
+            yield from scanner.until(("]]>",), value.add)
+            yield from scanner.take("]]>")
+        elif "string" not in value.types:
             yield from scanner.space()
             if (yield from scanner.peek("[", "{")):
                 return (yield from read_value(scanner, value.begin()))
