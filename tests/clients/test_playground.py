@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.clients.conftest import KEY
+from tests.lora.support import save_adapter
 from tests.support.server import Server, wait_until
 
 LOOPBACK_ONLY = [
@@ -359,3 +360,24 @@ def test_a_proxy_that_hides_the_origin_gets_the_flag_that_allows_it(page, proxy_
 def test_a_proxy_that_cannot_reach_the_server(page, proxy_ports):
     page.goto("https://proxy.test:{https}/down/".format(**proxy_ports))
     expect(page.get_by_role("alert")).to_contain_text("may have stopped")
+
+
+def test_an_adapter_can_be_picked(page, tiny_model, tiny_folder, tmp_path):
+    save_adapter(tiny_model, tmp_path, target_modules="all-linear")
+    flags = "--served-model-name", "base", "alias", "--lora-modules", f"<b>={tmp_path}"
+    with Server(tiny_folder, *flags) as server:
+        page.goto(server.url)
+        models = page.get_by_label("Model")
+        expect(models.locator("option")).to_have_text(["base", "<b>"])
+        models.select_option("<b>")
+        page.reload()
+        expect(models).to_have_value("<b>")
+        for name, sent in ("<b>", "<b>"), ("base", None):
+            models.select_option(name)
+            with page.expect_response("**/completions") as reply:
+                send(page, "Hello")
+            finished_text(page)
+            assert (reply.value.status, reply.value.request.post_data_json.get("model")) == (
+                200,
+                sent,
+            )

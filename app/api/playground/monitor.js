@@ -52,9 +52,13 @@ export class Monitor {
   async #findModel(signal) {
     const get = (path) => fetchJson({ path }, this.key, signal);
     try {
-      const [card] = (await get("v1/models")).data;
-      if (card.id === this.model?.id && card.created === this.model.created) return {};
-      return { model: { ...card, chats: Boolean((await get("tokenizer_info")).chat_template) } };
+      const cards = (await get("v1/models")).data;
+      const [card] = cards;
+      const known = card.id === this.model?.id && card.created === this.model.created;
+      const chats = known ? this.model.chats : Boolean((await get("tokenizer_info")).chat_template);
+      // Other cards with the first one's root are only more names for it.
+      const names = cards.filter((other) => other === card || other.root !== card.root).map(({ id }) => id);
+      return { model: { ...card, chats, names } };
     } catch (error) {
       return { error };
     }

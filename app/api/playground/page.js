@@ -20,6 +20,7 @@ let turns = []; // of both modes, without the one that is running
 let running = null;
 let lastRequest = null;
 let failure = "";
+let pickedModel = ""; // empty for the server's default
 
 const shownTurns = () => turns.filter((turn) => turn.mode === mode());
 
@@ -28,6 +29,7 @@ const shownTurns = () => turns.filter((turn) => turn.mode === mode());
 /** Gives a function that builds the request without the first so many turns. */
 function requestBuilder(text, images) {
   const body = { stream: true };
+  if (pickedModel) body.model = pickedModel;
   for (const { name, value, type } of $("numbers").querySelectorAll("input")) {
     if (value) body[name] = type === "number" ? Number(value) : BigInt(value);
   }
@@ -155,10 +157,23 @@ function showServer() {
   $("enter-key").hidden = !keyRefused;
   if (!model) return;
   if ($("model").textContent !== model.id) $("model").textContent = model.id;
+  showModels(model);
   const chat = modeButton("chat");
   chat.disabled = !model.chats;
   chat.title = model.chats ? "" : "This model has no chat template. Start the server with --chat-template to give it one.";
   if (chat.disabled && chat.checked && !running) modeButton("completion").click();
+}
+
+/** A pick that the server has lost stays in the list, so that no other model answers for it. */
+function showModels({ id, names }) {
+  const listed = [...new Set([...names, pickedModel || id])];
+  const select = $("models");
+  if (JSON.stringify([...select.options].map(({ value }) => value)) !== JSON.stringify(listed)) {
+    select.replaceChildren(...listed.map((name) => new Option(name, name)));
+    select.value = pickedModel || id;
+  }
+  $("model").hidden = listed.length > 1;
+  select.hidden = !$("model").hidden;
 }
 
 function showSettings(shown) {
@@ -180,6 +195,7 @@ function keep() {
   const cutShort = turn && !turn.isEmpty ? [{ ...turn.toJSON(), notes: [...turn.notes, "cut off"] }] : [];
   return save({
     mode: mode(),
+    model: pickedModel,
     draft: turn?.isEmpty ? draftWith(turn) : $("prompt").value,
     images: [...(turn?.isEmpty ? turn.images : []), ...attached.urls],
     settings: Object.fromEntries(keptFields.map((field) => [field.name, field[valueName(field)]])),
@@ -187,8 +203,9 @@ function keep() {
   });
 }
 
-function restore({ mode = "chat", draft = "", images = [], settings = {}, turns: kept = [] }) {
+function restore({ mode = "chat", model = "", draft = "", images = [], settings = {}, turns: kept = [] }) {
   modeButton(mode).checked = true;
+  pickedModel = model;
   $("prompt").value ||= draft;
   attached.urls = images;
   for (const field of keptFields) {
@@ -230,6 +247,10 @@ $("clear").addEventListener("click", () => {
   $("prompt").focus();
 });
 $("modes").addEventListener("change", showMode);
+$("models").addEventListener("change", ({ target }) => {
+  pickedModel = target.selectedIndex ? target.value : "";
+  lastRequest = null;
+});
 $("curl").addEventListener("click", copyCurl);
 $("key").addEventListener("change", () => {
   monitor.key = $("key").value.trim();
