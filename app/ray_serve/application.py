@@ -15,6 +15,7 @@ from ..config import (
     keys_from_environment,
 )
 from ..errors import StartupError
+from .affinity import Affinity
 from .gateway import Gateway
 from .metrics import Metrics
 from .replica import Replica
@@ -43,6 +44,8 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise StartupError("Ray Serve does the listening; move host and port to http_options.")
     routing, server = _Routing.take_from(options), ServerSettings.take_from(options)
     engine = EngineSettings.from_options(options)
+    if engine.enable_admin:
+        raise StartupError("A control route would change only one replica; drop enable_admin.")
     replicas = serve.deployment(Replica).options(
         ray_actor_options=_resources(engine),
         max_ongoing_requests=engine.max_num_seqs,
@@ -64,7 +67,8 @@ def build(args: dict[str, Any]) -> serve.Application:
         for shared in (Metrics, Responses)
     )
     served = replicas.bind(model, engine, server, metrics, responses)
-    return gateway.bind(served, metrics, routing.routing_prefix, server)
+    names = engine.served_model_name or model, *(engine.model_alias or ())
+    return gateway.bind(served, metrics, Affinity(routing.routing_prefix, names), server)
 
 
 def _resources(engine: EngineSettings) -> dict[str, int]:

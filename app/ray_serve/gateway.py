@@ -19,7 +19,7 @@ from ..api.http.responses import json_response
 from ..api.http.upload import receive_body
 from ..config import ServerSettings
 from ..errors import EngineError, OverloadedError, TailraceError
-from .affinity import affinity_key
+from .affinity import Affinity
 from .replica import Piece
 
 log = logging.getLogger(__name__)
@@ -33,11 +33,11 @@ class Gateway:
         self,
         replicas: DeploymentHandle[Any],
         metrics: DeploymentHandle[Any],
-        routing_prefix: int,
+        affinity: Affinity,
         settings: ServerSettings,
     ) -> None:
         self._replicas, self._metrics = replicas, metrics
-        self._routing_prefix, self._origins = routing_prefix, settings.origins
+        self._affinity, self._origins = affinity, settings.origins
         self._payload_limit = settings.payload_limit
         self._access = {loopback: Access(settings, loopback) for loopback in (False, True)}
 
@@ -69,9 +69,9 @@ class Gateway:
         """The body and its routing key."""
 
         def route(body: bytes) -> tuple[bytes, str]:
-            if not self._routing_prefix or request.headers.get("x-session-id"):
+            if not self._affinity.characters or request.headers.get("x-session-id"):
                 return body, ""
-            return body, affinity_key(body, self._routing_prefix, dialect, key_index)
+            return body, self._affinity.key(body, dialect, key_index)
 
         return await receive_body(request, route, self._payload_limit)
 

@@ -8,11 +8,13 @@ from tailrace.api.application import dialect_for
 from tailrace.api.openai.responses.store import new_response_id
 from tailrace.errors import StartupError
 from tailrace.ray_serve import build
-from tailrace.ray_serve.affinity import affinity_key
+from tailrace.ray_serve.affinity import Affinity
+
+AFFINITY = Affinity(16, ("base", "alias"))
 
 
 def key(path="/v1/completions", key_index=None, **body):
-    return affinity_key(json.dumps(body).encode(), 16, dialect_for(path), key_index)
+    return AFFINITY.key(json.dumps(body).encode(), dialect_for(path), key_index)
 
 
 def test_requests_that_start_alike_share_a_key():
@@ -25,6 +27,17 @@ def test_requests_that_start_alike_share_a_key():
     first = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     later = [*first, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "So"}]
     assert key(messages=first) == key(messages=later) != ""
+
+
+def test_adapters_and_salts_have_keys_of_their_own():
+    def tgi(**parameters):
+        return key("/generate", inputs="Hi", parameters=parameters)
+
+    base, sql, other = (key(prompt="Hi", model=name) for name in (None, "sql", "other"))
+    assert len({base, sql, other}) == 3
+    assert key(prompt="Hi", model="base") == key(prompt="Hi", model="alias") == tgi() == base
+    assert tgi(adapter_id="sql") == sql
+    assert tgi(cache_salt="x") == key(prompt="Hi", cache_salt="x") != base
 
 
 def test_every_turn_of_an_agent_has_one_key():
@@ -44,7 +57,7 @@ def test_every_turn_of_an_agent_has_one_key():
     [b"", b"[", b"[1]", b'{"prompt": 1}', b'{"prompt": [{}]}', b'{"messages": [1, {"role": []}]}'],
 )
 def test_a_bad_body_has_no_key(body):
-    assert affinity_key(body, 16, dialect_for("/v1/completions"), None) == ""
+    assert AFFINITY.key(body, dialect_for("/v1/completions"), None) == ""
 
 
 @pytest.mark.parametrize(
@@ -53,6 +66,7 @@ def test_a_bad_body_has_no_key(body):
         ({}, "Name a model"),
         ({"model": "m"}, "set device to cuda or cpu"),
         ({"model": "m", "api_key": "k"}, "TAILRACE_API_KEY"),
+        ({"model": "m", "enable_admin": True}, "only one replica"),
         ({"model": "m", "port": 1}, "http_options"),
         ({"model": "m", "max_seqs": 1}, "no option max_seqs"),
         ({"model": "m", "routing_prefix": -1}, "at least 0"),

@@ -33,6 +33,10 @@ class Dialect(ABC):
         The body has not been validated, and may hold anything.
         """
 
+    def model_and_salt(self, body: Json) -> tuple[Any, Any]:
+        """What else keeps requests from sharing a prefix."""
+        return body.get("model"), body.get("cache_salt")
+
     def earlier_routing_key(self, body: Json) -> str:
         """That of an earlier request, if this one names it instead of repeating its prompt."""
         return ""

@@ -30,5 +30,10 @@ class TgiDialect(Dialect):
     def prompt_start(self, body: Json) -> Any:
         return body.get("inputs")
 
+    def model_and_salt(self, body: Json) -> tuple[Any, Any]:
+        given = body.get("parameters")
+        given = given if isinstance(given, dict) else {}
+        return given.get("adapter_id"), body.get("cache_salt") or given.get("cache_salt")
+
 
 TGI = TgiDialect()
