@@ -4,7 +4,7 @@ import math
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -40,8 +40,13 @@ _COMPARED_VALUES = 1024
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, weights: Path | None = None) -> None:
-        """`weights` is a weight file or an index, by default the one that transformers picks."""
+    def __init__(
+        self, folder: Path, weights: Path | None = None, sent: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`weights` is a weight file or an index, by default the one that transformers picks.
+
+        Tensors that a trainer has `sent` go before the files', and only they must all be read.
+        """
         if not weights and (folder / ADAPTER_FILE).exists():
             raise StartupError(
                 f"{folder} holds {ADAPTER_FILE} beside a model, which may have it merged already; "
@@ -58,16 +63,18 @@ class Checkpoint:
         self.has_stale_copies = False  # in other shards than the index names
         files = weight_files(weights)
         self._list_tensors(folder, files, read_weight_map(weights))
-        self.names = frozenset(self._file_of)
-        self.unread = set(self.names)
+        self.sent = sent or {}
+        self.names = frozenset((*self._file_of, *self.sent))
+        self.unread = set(self.sent or self.names)
         self._resident_bytes = 0
         self._resident_limit = _RESIDENT_SHARE * sum(file.stat().st_size for file in files)
         self._refuse_rival_shards(weights)
 
     def resolve(self, name: str, prefix: str) -> str:
         """With the prefix, or that of a wrapped text model, if the checkpoint has it that way."""
-        spellings = (start + name for start in (prefix, *_WRAPPED))
-        return next(filter(self.names.__contains__, spellings), name)
+        spellings = [*(start + name for start in (prefix, *_WRAPPED)), name]
+        found = (each for names in (self.sent, self.names) for each in spellings if each in names)
+        return next(found, name)
 
     def raw(self, name: str) -> Tensor:
         """A view of the file. Copy the part that is needed, then drop it."""
@@ -94,6 +101,8 @@ class Checkpoint:
     def _view(self, name: str) -> Tensor:
         if name not in self.names:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
+        if name in self.sent:
+            return self.sent[name].detach()
         file = self._file_of[name]
         with _reading(file):
             if file.suffix != ".safetensors":
@@ -167,7 +176,10 @@ class Checkpoint:
 
 
 def read_config(folder: Path, checkpoint: Checkpoint) -> ModelConfig:
-    names = {_PACKED.sub(".weight", name) for name in checkpoint.names}  # as families know them
+    # A trainer that sends the whole model may name its modules in another way than the files do.
+    is_whole = 2 * sum(tensor.numel() for tensor in checkpoint.sent.values()) > checkpoint.floats
+    stored = checkpoint.sent if is_whole else checkpoint.names
+    names = {_PACKED.sub(".weight", name) for name in stored}  # as families know them
     config = ModelConfig(read_json(folder / "config.json"), names)
     config.forbid("pruned_heads")
     usual = find_weights(folder).name

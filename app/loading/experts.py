@@ -38,7 +38,11 @@ class ExpertLayout:
 
 
 class ExpertLoader:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, prefix: str, scheme: Scheme) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Ops, prefix: str, scheme: Scheme, reads: bool = True
+    ) -> None:
+        """Unless it `reads`, dense matrices are checked but left empty."""
+        self._reads = reads
         self._checkpoint, self._ops, self._prefix, self._scheme = checkpoint, ops, prefix, scheme
 
     def load(
@@ -114,8 +118,9 @@ class ExpertLoader:
         outputs, inputs = parts[0][0].shape
         shape = len(parts[0]), len(parts), outputs, inputs
         matrices = torch.empty(shape, dtype=dtype, device=self._ops.device)
-        for part, target in zip(parts, matrices.unbind(1), strict=True):
-            load_each(self._ops, part, target)
+        if self._reads:
+            for part, target in zip(parts, matrices.unbind(1), strict=True):
+                load_each(self._ops, part, target)
         return matrices.flatten(1, 2)
 
 

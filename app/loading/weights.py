@@ -18,6 +18,7 @@ from ..sharding.partition import vocabulary_share
 from .adapters import AdapterLoader
 from .checkpoint import Checkpoint
 from .experts import ExpertLayout, ExpertLoader, kept_dtype
+from .inventory import Inventory, Untracked
 from .quant.integers import awq_activation_scales
 from .quant.rounding import round_to_nearest
 from .quant.scheme import Scheme
@@ -35,12 +36,13 @@ class Weights:
         report: Callable[[Progress], None],
         prefix: str = "",
         scheme: Scheme | None = None,
+        inventory: Inventory | None = None,
     ) -> None:
         self.ops, self.group = ops, group
         self.bytes = 0
         self.adapters: AdapterLoader | None = None  # set it before any layer is built
         self._checkpoint, self._report, self._prefix = checkpoint, report, prefix
-        self._scheme = scheme or Scheme()
+        self._scheme, self._inventory = scheme or Scheme(), inventory or Untracked()
 
     def each_layer(self, count: int, task: str = "Loading weights") -> Iterator[int]:
         for index in range(count):
@@ -81,7 +83,7 @@ class Weights:
         return packed.dequantize().cpu() if packed else self.matrix(projection)
 
     def load_matrix(self, matrix: Tensor) -> Tensor:
-        return self._join_matrices([matrix])
+        return self._join([matrix], dtype=kept_dtype(self.ops, {matrix.dtype}))
 
     def experts(
         self,
@@ -92,14 +94,15 @@ class Weights:
         activation: ExpertActivation,
     ) -> Experts:
         """They give this rank's term of the output, which has the bias on rank 0 only."""
-        loader = ExpertLoader(self._checkpoint, self.ops, self._prefix, self._scheme)
+        reads = not self._inventory.checks_only
+        loader = ExpertLoader(self._checkpoint, self.ops, self._prefix, self._scheme, reads)
         gate_up, down = loader.load(layout, path, router.weight.shape[1], features)
         down = replace(down, bias=None) if self.group.rank else down
         tensors = gate_up.weights, gate_up.bias, down.weights, down.bias
         self.bytes += sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Tensor))
         experts = self.ops.experts(router, gate_up, down, activation)
         self.bytes += experts.bytes
-        return experts
+        return self._inventory.add(f"the experts of {path}", experts)
 
     def linear(self, outputs: Sequence[Outputs], inputs: range, with_bias: bool) -> Linear:
         matrices, biases = list[Tensor | Quantized](), []
@@ -118,6 +121,7 @@ class Weights:
             for start, stop in pairwise([0, *breaks, len(matrices)])
         ]
         linear = linears[0] if len(linears) == 1 else partial(_side_by_side, linears)
+        self._inventory.add(outputs[0][0].name, linear)
         if self.adapters:
             linear = self.adapters.adapt(linear, outputs, inputs)
         return self._with_input_scales(linear, outputs[0][0], inputs)
@@ -142,7 +146,7 @@ class Weights:
         if packed_head:
             del names[1]
         elif tied:
-            names = list(filter(self.has, names)) or names
+            names = list(filter(self._was_sent, names)) or list(filter(self.has, names)) or names
         shards = [self._stored(name, size, width)[cut] for name in names]
         if tied and len(shards) == 2 and torch.equal(shards[0], shards[1]):
             del shards[1]
@@ -151,6 +155,7 @@ class Weights:
         if packed_head:
             linear = self._linear([packed_head.select(cut).padded(len(rows))], [])
         vocabulary = self.ops.vocabulary(self.group, size, table, linear)
+        self._inventory.add(f"{embedding} and {head}", vocabulary)
         if adapters := self.adapters:
             adapters.check_base(embedding, self._stored(names[0], size, width))
             for module, name in (embedding, names[0]), (head, names[-1]):
@@ -166,7 +171,7 @@ class Weights:
         """A table that has no head."""
         rows, ops = vocabulary_share(size, self.group.size, self.group.rank), self.ops
         shard = self._stored(f"{name}.weight", size, width)[rows.start : rows.stop]
-        table = self._join_matrices([shard], len(rows))
+        table = self._inventory.add(name, self._join_matrices([shard], len(rows)))
         return ParallelEmbedding(self.group, size, lambda ids: ops.take(table, ids).to(ops.dtype))
 
     def _cut(
@@ -203,14 +208,29 @@ class Weights:
             return lambda x: linear(x.clamp(-limit, limit))
         return linear
 
+    def _was_sent(self, name: str) -> bool:
+        return self._checkpoint.resolve(name, self._prefix) in self._checkpoint.sent
+
     def _stored(self, name: str, *shape: int) -> Tensor:
         return self._checkpoint.tensor(self._checkpoint.resolve(name, self._prefix), *shape)
 
     def _join_matrices(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
-        return self._join(parts, rows, kept_dtype(self.ops, {part.dtype for part in parts}))
+        """For large matrices, whose values no code reads while the model is built."""
+        dtype = kept_dtype(self.ops, {part.dtype for part in parts})
+        joined = self._join(parts, rows, dtype, self._load_large)
+        return joined
+
+    def _load_large(self, stored: Tensor, out: Tensor) -> None:
+        if self._inventory.checks_only:
+            return
+        self.ops.load(stored, out)
 
     def _join(
-        self, parts: list[Tensor], rows: int | None = None, dtype: torch.dtype | None = None
+        self,
+        parts: list[Tensor],
+        rows: int | None = None,
+        dtype: torch.dtype | None = None,
+        load: Callable[[Tensor, Tensor], None] | None = None,
     ) -> Tensor:
         """Stack the parts on the device, with zeros below them up to `rows`."""
         rows = rows or sum(map(len, parts))
@@ -219,7 +239,7 @@ class Weights:
         )
         filled = 0
         for part in parts:
-            self.ops.load(part, joined[filled : filled + len(part)])
+            (load or self.ops.load)(part, joined[filled : filled + len(part)])
             filled += len(part)
         joined[filled:] = 0
         self.bytes += joined.nbytes

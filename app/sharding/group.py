@@ -31,6 +31,13 @@ class Group:
         return value
 
 
+class Unconnected(Group):
+    """A rank's place without its peers, for building its share of a model that will not run."""
+
+    def __init__(self, group: Group) -> None:
+        self.rank, self.size = group.rank, group.size
+
+
 class DistributedGroup(Group):
     """Ranks on one host meet through a file, and those on several at a tcp:// address."""
 

@@ -2,12 +2,12 @@
 
 from ..errors import StartupError
 from ..protocol import Command, Done
-from .runner import Runner
+from .startup import LoadedModel
 
 
 class Commands:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
 
     def __call__(self, command: Command) -> Done:
         """A StartupError means that nothing has changed. Any other ends the worker."""

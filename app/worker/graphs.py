@@ -2,6 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +14,11 @@ from ..ops.base import Ints, Ops
 from ..protocol import Progress
 
 _STEPS = (2, 1), (4, 2), (8, 4), (16, 8), (128, 16), (384, 32), (2048, 128), (2**31, 256)
+
+PoolId = Any
+_options = ContextVar[tuple[Callable[[], PoolId], bool]](
+    "capturing", default=(torch.cuda.graph_pool_handle, False)
+)
 
 
 def bucket_sizes(largest: int) -> list[int]:
@@ -33,35 +41,53 @@ class Buckets:
         return self.sizes[bisect_left(self.sizes, count)] if self.sizes else count
 
 
+@contextmanager
+def capturing(new_pool: Callable[[], PoolId], on_demand: bool) -> Iterator[None]:
+    """Says where graphs keep their memory, and whether each waits until a step first needs it."""
+    token = _options.set((new_pool, on_demand))
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
 class Graphs:
     """Recordings of one function, which all leave their results in the same tensors."""
 
     def __init__(self) -> None:
         self._recorded: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self._sizes: list[int] = []
         self.results: list[Tensor] = []
 
     def replay(self, size: int) -> list[Tensor] | None:
         if size not in self._recorded:
-            return None
+            if size not in self._sizes:
+                return None
+            self._record(size)
         graph, results = self._recorded[size]
         graph.replay()
         return results
 
     def capture(self, function: Callable[[int], list[Tensor]], sizes: list[int]) -> Iterator[int]:
         """Largest first, so that the smaller graphs fit in its memory. Yields each size."""
-        pool = torch.cuda.graph_pool_handle()
-        for size in reversed(sizes):
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
+        new_pool, on_demand = _options.get()
+        self._function, self._sizes, self._pool = function, sizes, new_pool()
+        for size in reversed(sizes[-1:] if on_demand else sizes):
+            self._record(size)
+            yield size
+
+    def _record(self, size: int) -> None:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.current_stream()):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            results = self._function(size)
             if self.results:
                 results = [
-                    r[:size].copy_(new) for r, new in zip(self.results, function(size), strict=True)
+                    r[:size].copy_(new) for r, new in zip(self.results, results, strict=True)
                 ]
-            else:
-                results = self.results = function(size)
             graph.capture_end()
-            self._recorded[size] = graph, results
-            yield size
+        self.results = self.results or results
+        self._recorded[size] = graph, results
 
 
 class GraphRunner:

@@ -32,6 +32,7 @@ from ..protocol import (
 if TYPE_CHECKING:
     from .control import Commands
     from .runner import Runner
+    from .startup import LoadedModel
 
 log = logging.getLogger(__name__)
 
@@ -75,17 +76,17 @@ def _exit_after(loop: Callable[[], None]) -> None:
     os._exit(0)
 
 
-def _run_steps(channel: Channel, runner: "Runner", commands: "Commands", reports: bool) -> None:
+def _run_steps(channel: Channel, model: "LoadedModel", commands: "Commands", reports: bool) -> None:
     while True:
         plan = channel.inbox.get()
         if not isinstance(plan, StepPlan):
             assert not isinstance(plan, Start | Masks)
             channel.send(commands(plan))  # no step is in flight, so no result is being sent
             continue
-        forward = runner.forward(plan)
+        forward = model.runner.forward(plan)
         masks = channel.inbox.get() if plan.awaits_masks else Masks({})
         assert isinstance(masks, Masks)
-        result = runner.sample(forward, masks.allowed)
+        result = model.runner.sample(forward, masks.allowed)
         if reports:  # every rank samples the same tokens
             channel.results.put(result)
 
@@ -104,7 +105,7 @@ def _serve(descriptor: int) -> None:
     import torch  # takes seconds, during which the channel already watches the front process
 
     from .control import Commands
-    from .startup import load_runner
+    from .startup import LoadedModel
 
     gc.enable()
     start = channel.inbox.get()
@@ -112,14 +113,14 @@ def _serve(descriptor: int) -> None:
     leads = start.rank == 0
     with torch.inference_mode():
         try:
-            runner, ready = load_runner(start, channel.send if leads else lambda _: None)
-            _try_a_step(runner)
+            model = LoadedModel(start, channel.send if leads else lambda _: None)
+            _try_a_step(model.runner)
         except StartupError as error:
             channel.send(Failed(str(error)))
             threading.Event().wait()  # exiting would make the other ranks fail noisily too
         gc.freeze()  # a full collection over torch's objects would stall a step
-        channel.send(ready)
-        _run_steps(channel, runner, Commands(runner), reports=leads)
+        channel.send(model.ready)
+        _run_steps(channel, model, Commands(model), reports=leads)
 
 
 def run(descriptor: int) -> None:

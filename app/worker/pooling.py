@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from ..config import EngineSettings
 from ..errors import StartupError
 from ..loading.checkpoint import Checkpoint
 from ..loading.model_config import ModelConfig
@@ -19,9 +20,11 @@ from ..models.spec import ModelSpec
 from ..ops.base import Limits
 from ..protocol import Progress, Start, StepPlan, StepResult
 from ..sharding.layers import Projection
-from .device import choose_limits
+from .device import choose_dtype, choose_limits
 from .pooler import HeadLayer, Pooler
 from .runner import Forward, Runner
+
+MAX_STEPS_IN_FLIGHT = 3
 
 
 class PoolingRunner(Runner):
@@ -40,6 +43,13 @@ class PoolingRunner(Runner):
         self.vector_size = pooler.vector_size
         self.reuses_prefixes &= not config.needs_whole_texts
         self.token_counts = sorted({*self.token_counts, *pooler.buckets.sizes})
+
+    def useful_blocks(self, num_blocks: int) -> int:
+        """If texts are never cut, no block outlives its step."""
+        if not self._needs_whole_texts:
+            return num_blocks
+        step = -(-self.limits.tokens // self.ops.block_size)
+        return min(num_blocks, MAX_STEPS_IN_FLIGHT * step + self.limits.sequences)
 
     def capture_graphs(self, report: Callable[[Progress], None]) -> None:
         self._model.capture_graphs(report, "Capturing CUDA graphs")
@@ -79,6 +89,15 @@ def read_pooled_spec(config: ModelConfig, pooling: PoolingConfig) -> EncoderSpec
             "with BERT, DistilBERT, RoBERTa, XLM-RoBERTa, MPNet and its native decoders."
         )
     return replace(spec, tied_head=True, logit_scale=1.0)  # so that it needs no head
+
+
+def encoder_dtype(
+    settings: EngineSettings, config: ModelConfig, device: torch.device
+) -> torch.dtype:
+    """An encoder's values are small, so they fit in float16, which has more digits."""
+    if config.text("dtype", "torch_dtype", default="") != "bfloat16":
+        config = config.with_values({"dtype": "float16"})
+    return choose_dtype(settings, config, device)
 
 
 def pooling_runner(

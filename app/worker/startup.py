@@ -1,97 +1,222 @@
 """From a model folder to a runner that is ready for its first step."""
 
+import gc
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+from msgspec.structs import replace
+from torch import Tensor
 
 from ..config import EngineSettings
 from ..errors import StartupError
 from ..kv_cache.groups import peak_blocks, pool_size
-from ..loading.checkpoint import Checkpoint, read_config
-from ..loading.quant.scheme import Scheme, choose_scheme
-from ..loading.sentence_transformers import read_pooling
-from ..loading.unread import check_unread
-from ..loading.weights import Weights
-from ..models.encoder import EncoderSpec
-from ..models.families import read_spec
-from ..models.spec import ModelSpec
+from ..loading.inventory import Inventory, Overwrite, Rehearsal, Untracked
+from ..loading.transfer import sharing_the_gil
 from ..ops.base import Ops
-from ..ops.quantized import BITS
+from ..ops.findings import FINDINGS, remembered
 from ..protocol import Progress, Ready, Start
-from .assembly import native_runner
-from .device import choose_dtype, choose_ops, join_group, open_device
-from .image_encoder import load_tower
+from ..sharding.group import Unconnected
+from .device import choose_ops, join_group, open_device
+from .graphs import capturing
 from .memory import MemoryGauge, is_out_of_memory, run_worst_steps
-from .pooling import PoolingRunner, pooling_runner, read_pooled_spec
+from .pooling import PoolingRunner
 from .runner import Runner
+from .source import Built, Source
 
-_MOST_STEPS_IN_FLIGHT = 3
+if TYPE_CHECKING:
+    from .sleep import SleepingMemory
+
+
+class LoadedModel:
+    """A rank's model. On a CPU, new weights and waking may replace `runner`, so do not keep it."""
+
+    def __init__(self, start: Start, report: Callable[[Progress], None]) -> None:
+        FINDINGS.clear()
+        FINDINGS.update(start.findings or {})
+        self.start, settings = start, start.settings
+        source = Source(start)
+        self._identity = source.identity
+        self._device = device = open_device(settings, start.rank)
+        self._threads, self._dtype = torch.get_num_threads(), source.dtype(device)
+        self._group = group = join_group(settings, start.rank, start.rendezvous, device)
+        self._inventory = Inventory() if _keeps_addresses(device) else Untracked()
+        self._memory, self._weights_dropped = _sleeping_memory(settings, device), False
+        ops, memory = self._new_ops(), self._memory
+
+        gauge = MemoryGauge(settings, device)
+        gauge.check_weights_fit(source.least_bytes(ops) // group.size)
+        try:
+            with sharing_the_gil():  # matrices reach a GPU while its kernels are made ready
+                with memory.weights.filling() if memory else nullcontext():
+                    built = source.build(ops, group, report, self._inventory)
+                self.runner = runner = built.runner
+                self._inventory.finish(runner.models)
+                ops.compile(runner.token_counts, partial(run_worst_steps, runner))
+                ops.prepare(runner.token_counts)
+            [num_blocks] = remembered("blocks", lambda: [group.minimum(gauge.cache_blocks(runner))])
+            if isinstance(runner, PoolingRunner) and not settings.kv_cache_tokens:
+                num_blocks = runner.useful_blocks(num_blocks)
+            self.ready = _describe(settings, built, num_blocks)
+            with memory.cache.filling() if memory else nullcontext():
+                runner.allocate_cache(num_blocks)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise gauge.too_large("It ran out while loading") from None
+        if ops.uses_graphs and group.capturable and not settings.enforce_eager:
+            new_pool = memory.graph_pool if memory else torch.cuda.graph_pool_handle
+            with capturing(new_pool, on_demand=False):
+                runner.capture_graphs(report)
+
+    def replace_weights(
+        self, folder: Path | None = None, tensors: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """With a folder's, or the present one's, and whole `tensors` laid over them.
+
+        Nothing has changed after a StartupError, which means that they do not fit, or after a
+        NotImplementedError, which means that only new workers can take them.
+        """
+        start = replace(self.start, folder=str(folder or self.start.folder))
+        source = Source(start, tensors)
+        source.check_same_model(self._identity)
+        if (dtype := source.dtype(self._device)) != self._dtype:
+            raise StartupError(
+                f"It would run in {dtype}, but the model runs in {self._dtype}; start with --dtype."
+            )
+        torch.set_num_threads(self._threads)
+        try:
+            if _keeps_addresses(self._device):
+                self._overwrite(start, tensors)
+            else:
+                self._rebuild(source)
+        finally:
+            torch.set_num_threads(1)
+        self.start, self._weights_dropped = start, False
+
+    def sleep(self, level: int) -> None:
+        """The cache is dropped. At level 1 the weights go to the host, and at 2 are dropped too."""
+        drops = level > 1 or self._weights_dropped
+        if self._memory:
+            self._forget_images()
+            self._memory.sleep(self._inventory.large_tensors() if drops else ())
+        elif self._device.type != "cpu":
+            raise StartupError("On a GPU, a model can sleep only if it started with enable_admin.")
+        elif not drops:
+            self.runner.allocate_cache(self.ready.num_blocks)  # which is free until it is written
+        elif not self._weights_dropped:
+            del self.runner
+            _collect_garbage()
+        self._weights_dropped = drops
+
+    def wake(self, tags: Collection[str] = ("weights", "kv_cache")) -> None:
+        """Weights that were dropped are read from the present folder."""
+        if "weights" in tags and self._weights_dropped:
+            self.replace_weights()
+        elif "weights" in tags and self._memory:
+            self._memory.wake_weights()
+        if "kv_cache" in tags and self._memory:
+            self._memory.wake_cache()
+
+    def _rebuild(self, source: Source) -> None:
+        """Beside the old model, which a failure so leaves as it was."""
+        ops = self._new_ops()
+        built = source.build(ops, self._group, lambda _: None, Untracked())
+        self._check_same_service(built)
+        ops.prepare(built.runner.token_counts)
+        built.runner.allocate_cache(self.ready.num_blocks)
+        self.runner = built.runner
+        _collect_garbage()
+
+    def _overwrite(self, start: Start, tensors: Mapping[str, Tensor] | None) -> None:
+        """Twice: first to see that it will work."""
+        if not self._identity.spec or self._identity.pooling:
+            raise NotImplementedError("This kind of model takes no new weights in place.")
+        start = replace(start, adapters={})  # which stay as they are
+        if self._memory:
+            self._memory.wake_weights()
+        try:
+            self._build_again(Source(start, tensors), Rehearsal(self._inventory))
+        except torch.OutOfMemoryError:
+            raise NotImplementedError("The GPU has no room for a layer of new weights.") from None
+        try:
+            self._build_again(Source(start, tensors), Overwrite(self._inventory))
+        except (StartupError, NotImplementedError) as error:
+            raise RuntimeError(f"Only some of the weights were replaced. {error}") from None
+        self._forget_images()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _build_again(self, source: Source, inventory: Inventory) -> None:
+        built = source.build(self._new_ops(), Unconnected(self._group), lambda _: None, inventory)
+        self._check_same_images(built)
+        inventory.finish(built.runner.models)
+
+    def _check_same_service(self, built: Built) -> None:
+        self._check_same_images(built)
+        old, new = self.ready, _describe(self.start.settings, built, self.ready.num_blocks)
+        if self._identity.spec:  # the files may hold it in wider floats
+            new.weight_bytes, new.drafter = old.weight_bytes, old.drafter
+        if new != old:
+            raise StartupError("Its weights are of another shape than those being served.")
+
+    def _check_same_images(self, built: Built) -> None:
+        if bool(built.image_refusal) != bool(self.ready.image_refusal):
+            cause = built.image_refusal or self.ready.image_refusal
+            raise StartupError(
+                f"Only one of the old and the new model takes images, since {cause}."
+            )
+
+    def _forget_images(self) -> None:
+        if self.runner.images:
+            self.runner.images.encoder.forget()
+
+    def _new_ops(self) -> Ops:
+        return choose_ops(self.start.settings, self._device, self._dtype)
 
 
 def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
-    settings, folder = start.settings, Path(start.folder)
-    checkpoint = Checkpoint(folder)
-    config = read_config(folder, checkpoint)
-    scheme = choose_scheme(folder, config, settings.quantize)
-    pooling = read_pooling(folder, settings)
-    pooled = read_pooled_spec(config, pooling) if pooling else None
-    spec = None if isinstance(pooled, EncoderSpec) else pooled or read_spec(config)
-    if pooled and not spec and config.text("dtype", "torch_dtype", default="") != "bfloat16":
-        config = config.with_values(
-            {"dtype": "float16"}
-        )  # an encoder's values are small, so they fit
-    kind = config.text("model_type")
-    if settings.speculate and not isinstance(spec, ModelSpec):
-        raise StartupError(f"{kind!r} models cannot verify drafts; drop --speculate.")
-    device = open_device(settings, start.rank)
-    ops = choose_ops(settings, device, choose_dtype(settings, config, device, spec))
-    group = join_group(settings, start.rank, start.rendezvous, device)
+    model = LoadedModel(start, report)
+    return model.runner, model.ready
 
-    gauge = MemoryGauge(settings, device)
-    gauge.check_weights_fit(_least_bytes(checkpoint, scheme, ops) // group.size)
-    image_refusal = f"Tailrace gives this {kind!r} model only text"
-    try:
-        runner: Runner
-        if pooling and pooled:
-            weights = Weights(checkpoint, ops, group, report, pooled.prefix, scheme)
-            runner, weight_bytes = pooling_runner(start, pooled, pooling, weights), weights.bytes
-            check_unread(checkpoint, config)
-        elif spec:
-            weights = Weights(checkpoint, ops, group, report, spec.prefix, scheme)
-            tower, image_refusal = load_tower(folder, config, spec, settings, checkpoint, ops)
-            runner, weight_bytes = native_runner(start, spec, weights, report, tower)
-            check_unread(checkpoint, config)
-        else:
-            from .fallback import load_fallback  # importing transformers takes seconds
 
-            runner, weight_bytes = load_fallback(start, config, ops, scheme)
-        ops.compile(runner.token_counts, partial(run_worst_steps, runner))
-        ops.prepare(runner.token_counts)
-        num_blocks = group.minimum(gauge.cache_blocks(runner))
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise gauge.too_large("It ran out while loading") from None
+def _keeps_addresses(device: torch.device) -> bool:
+    """A GPU's graphs need that. On a CPU, it is simpler to build a new model."""
+    return device.type == "cuda"
 
-    if pooling and pooling.needs_whole_texts and not settings.kv_cache_tokens:
-        step = -(-runner.limits.tokens // ops.block_size)  # no block outlives its step
-        num_blocks = min(num_blocks, _MOST_STEPS_IN_FLIGHT * step + runner.limits.sequences)
-    max_len = _fit_context(settings, runner, num_blocks)
-    runner.allocate_cache(num_blocks)
-    if ops.uses_graphs and group.capturable and not settings.enforce_eager:
-        runner.capture_graphs(report)
-    return runner, Ready(
-        device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+
+def _sleeping_memory(settings: EngineSettings, device: torch.device) -> "SleepingMemory | None":
+    if device.type == "cpu" or not settings.enable_admin:
+        return None
+    from .sleep import SleepingMemory  # it needs cuda.bindings
+
+    return SleepingMemory(device)
+
+
+def _collect_garbage() -> None:
+    """The worker has frozen what start-up made, and a model has cycles."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()
+
+
+def _describe(settings: EngineSettings, built: Built, num_blocks: int) -> Ready:
+    runner, ops = built.runner, built.runner.ops
+    return Ready(
+        device=torch.cuda.get_device_name() if ops.device.type == "cuda" else "cpu",
         dtype=str(ops.dtype).removeprefix("torch."),
         vocab_size=runner.tokenizer_size,
-        max_model_len=max_len,
+        max_model_len=_fit_context(settings, runner, num_blocks),
         token_budget=runner.limits.tokens,
         block_size=ops.block_size,
         num_blocks=num_blocks,
-        weight_bytes=weight_bytes,
+        weight_bytes=built.weight_bytes,
         cache_bytes=runner.cache_bytes(num_blocks),
         reuses_prefixes=runner.reuses_prefixes and settings.enable_prefix_caching,
         cache_groups=runner.cache_groups,
@@ -99,16 +224,9 @@ def load_runner(start: Start, report: Callable[[Progress], None]) -> tuple[Runne
         decoder_start=runner.encoder.decoder_start if runner.encoder else None,
         drafter=runner.drafter,
         vector_size=runner.vector_size if isinstance(runner, PoolingRunner) else 0,
-        image_refusal=image_refusal,
+        image_refusal=built.image_refusal,
+        findings=FINDINGS,
     )
-
-
-def _least_bytes(checkpoint: Checkpoint, scheme: Scheme, ops: Ops) -> int:
-    """Of the loaded weights. A model that fails by less is caught when memory runs out."""
-    bits = 16 if ops.widens_weights or scheme.read else 8 * ops.dtype.itemsize
-    if scheme.rounding:
-        bits = BITS[scheme.rounding]
-    return checkpoint.floats * bits // 8 + checkpoint.packed_bytes
 
 
 def _fit_context(settings: EngineSettings, runner: Runner, num_blocks: int) -> int:
