@@ -43,6 +43,13 @@ class PendingLogprobs:
         return [Logprobs(v[0], ids[:top], v[1 : top + 1], rank) for v, ids, top, rank in rows]
 
 
+class _Adjusted(NamedTuple):
+    """The draws whose logits were changed first, and their float32 logits."""
+
+    indices: Tensor
+    scores: Tensor
+
+
 class Sampler:
     def __init__(
         self,
@@ -57,6 +64,7 @@ class Sampler:
 
         `plan_head` is told which hidden states the head gets next.
         """
+        self.processed_logprobs = False  # of what tokens are drawn from, and not the model's own
         self._plan_head = plan_head
         self._head, self._ops, self._table = head, ops, table
         self._buckets, self._limit = buckets, limit
@@ -72,20 +80,29 @@ class Sampler:
         self, hidden: Tensor, wanted: Draws
     ) -> tuple[Tensor, list[int], PendingLogprobs | None]:
         """Draw, and return the tokens, the indices of those that report logprobs, and theirs."""
-        tokens, logits = self.draw(hidden, wanted)
+        tokens, logits, adjusted = self._draw(hidden, wanted)
         asked = self._table.top_logprobs[wanted.seq_indices]
         reported = (asked != NO_LOGPROBS).nonzero()[0].tolist()
         logprobs = None
         if reported:
             picked = self._ops.upload(np.array(reported))
-            tops = asked[reported].tolist()
-            logprobs = self._logprobs(
-                logits.index_select(0, picked), tokens[picked].clamp_(min=0), tops
-            )
+            drawn = tokens[picked].clamp_(min=0)
+            if self.processed_logprobs:
+                scores = logits[:, : self._limit].float()
+                if adjusted:
+                    scores[adjusted.indices] = adjusted.scores
+                scores = scores.index_select(0, picked)
+                self._truncate(scores, wanted.seq_indices[reported], drawn)
+            else:
+                scores = logits.index_select(0, picked)
+            logprobs = self._logprobs(scores, drawn, asked[reported].tolist())
         return tokens.to("cpu", non_blocking=True), reported, logprobs
 
     def draw(self, hidden: Tensor, wanted: Draws) -> tuple[Tensor, Tensor]:
         """The tokens go into the token table. Returns them and their logits, on the device."""
+        return self._draw(hidden, wanted)[:2]
+
+    def _draw(self, hidden: Tensor, wanted: Draws) -> tuple[Tensor, Tensor, _Adjusted | None]:
         sources, seq_indices, lengths, masks = wanted
         ops, table = self._ops, self._table
         draws = table.draws[seq_indices]
@@ -96,7 +113,7 @@ class Sampler:
             needs_adjusting[[at for at in masks if at < len(sources)]] = True
         adjusted = needs_adjusting.nonzero()[0]
         if not len(adjusted):
-            return self._launch(hidden, sources, cells, draws)
+            return *self._launch(hidden, sources, cells, draws), None
 
         later_draws, later_cells = draws[adjusted], cells[adjusted]
         # Their first draws are cheap, and must not replace the drafts that penalties will count.
@@ -107,10 +124,10 @@ class Sampler:
         scores = logits[:, : self._limit].index_select(0, picked).float()
         own_masks = {n: masks[at] for n, at in enumerate(adjusted.tolist()) if at in masks}
         adjust(ops, table, scores, seq_indices[adjusted], lengths[adjusted], own_masks)
-        drawn = ops.sample(scores, ops.upload(later_draws.view(np.int32)).view(-1, _DRAW_FIELDS))
+        drawn = ops.sample(scores, self._upload(later_draws))
         tokens[picked] = drawn
         self._store(drawn, ops.upload(later_cells))
-        return tokens, logits
+        return tokens, logits, _Adjusted(picked, scores)
 
     def score(
         self, hidden: Tensor, source: int, seq_index: int, start: int, end: int
@@ -150,6 +167,14 @@ class Sampler:
         tokens = self._ops.sample(logits[:, : self._limit], draws)
         self._store(tokens, cells)
         return [tokens, logits]
+
+    def _truncate(self, scores: Tensor, seq_indices: Ints, drawn: Tensor) -> None:
+        draws = self._table.draws[seq_indices]
+        draws["temperature"][draws["temperature"] == 0] = 1  # as vLLM reports a greedy token
+        self._ops.truncate(scores, self._upload(draws), drawn)
+
+    def _upload(self, draws: np.ndarray) -> Tensor:
+        return self._ops.upload(draws.view(np.int32)).view(-1, _DRAW_FIELDS)
 
     def _store(self, tokens: Tensor, cells: Tensor) -> None:
         self._ops.put_tokens(self._table.tokens, cells, tokens, self._limit)

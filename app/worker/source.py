@@ -87,6 +87,13 @@ class Source:
     def build(
         self, ops: Ops, group: Group, report: Callable[[Progress], None], inventory: Inventory
     ) -> Built:
+        built, mode = self._build(ops, group, report, inventory), self.start.settings.logprobs_mode
+        built.runner.sampler.processed_logprobs = mode == "processed_logprobs"
+        return built
+
+    def _build(
+        self, ops: Ops, group: Group, report: Callable[[Progress], None], inventory: Inventory
+    ) -> Built:
         start, spec, checkpoint, config = self.start, self.spec, self._checkpoint, self._config
         image_refusal = f"Tailrace gives this {self._kind!r} model only text"
         if not spec:
