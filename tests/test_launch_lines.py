@@ -61,6 +61,7 @@ def launch(monkeypatch):
         ("a/b -sc.method eagle3 -sc.model c/d", {"speculate": "c/d"}),
         ("a/b --kv-cache-dtype fp8_e4m3fn", {"kv_cache_dtype": "fp8"}),
         ("a/b --enable-sleep-mode --enable-admin", {"enable_admin": True}),
+        ("a/b --weight-transfer-config.backend nccl --enable-admin", {"enable_admin": True}),
         ("a/b --logprobs-mode processed_logprobs", {"logprobs_mode": "processed_logprobs"}),
         ("a/b --max-model-len -1 --distributed-executor-backend ray", {"executor": "ray"}),
         ("a/b --served-model-name x y z", {"served_model_name": "x", "model_alias": ["y", "z"]}),

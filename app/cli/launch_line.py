@@ -159,6 +159,9 @@ class LaunchLine:
         already_so = {"--enable-expert-parallel" if ranks in (None, "1") else "--sharded"}
         if flags.get("--enable-admin", os.environ.get("TAILRACE_ENABLE_ADMIN")):
             already_so.add("--enable-sleep-mode")
+            with contextlib.suppress(ValueError):
+                if as_object(flags.get("--weight-transfer-config")) == {"backend": "nccl"}:
+                    already_so.add("--weight-transfer-config")
         if flags.get("--sharded") == "false":  # in TGI it overrides the number
             flags.pop("--tensor-parallel-size", None)
         for name, value in flags.items():

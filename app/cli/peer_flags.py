@@ -269,10 +269,11 @@ _TABLE: dict[str, Rule] = {
     --lora-extra-vocab-size= --specialize-active-lora
     """: _no_effect,
     # Missing, except for the values listed. LaunchLine accepts the first on one rank, the second
-    # on several, and the third beside --enable-admin, which no other flag may imply.
+    # on several, and the next two beside --enable-admin, which no other flag may imply.
     "--enable-expert-parallel": _needs("expert parallelism"),
     "--sharded=": _needs("a split over all GPUs; give --num-shard", "false"),
     "--enable-sleep-mode": _needs("sleep without the admin routes; give --enable-admin"),
+    "--weight-transfer-config=": _needs("a trainer's weights but by nccl, with --enable-admin"),
     "--pipeline-parallel-size=": _needs("pipeline parallelism", "1"),
     "--data-parallel-size= --data-parallel-size-local=": _needs("data parallelism", "1"),
     """
