@@ -138,6 +138,16 @@ class LLM:
         body = _request(ScoreRequest, options, queries=_as_list(queries), documents=batch)
         return body.scores(self._background.service, self._pool(body, "Scoring"))
 
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False
+    ) -> None:
+        """Needs `enable_lora`. Requests then pick the adapter with `model=lora_name`."""
+        adapters = self._background.service.adapters
+        self._background.call(adapters.load(lora_name, os.fspath(lora_path), load_inplace))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        self._background.call(self._background.service.adapters.unload(lora_name))
+
     def _pool(self, body: PoolingRequest, task: str) -> Vectors:
         with ProgressDisplay(quiet_seconds=_QUIET_SECONDS) as display:
             work = pooled(self._background.service, body, partial(display.show, task))

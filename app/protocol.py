@@ -82,7 +82,7 @@ class Admission(msgspec.Struct, array_like=True):
     source: list[int] = []  # an encoder's input
     state: list[int] = []  # the blocks of its recurrent state
     split: int = 0  # of a pooled text: where a pair's second text starts, or a prefix ends
-    adapter: int = NO_ADAPTER  # its number among those of `Start`
+    adapter: int = NO_ADAPTER  # its number: those of `Start` count from 0
     adapter_index: int = NO_ADAPTER  # its place on the device, where it replaces any other
     images: list[Image] = []
 
@@ -214,6 +214,18 @@ class Wake(msgspec.Struct, tag=True):
     parts: list[str]  # of SLEEPING_PARTS
 
 
+class LoadAdapter(msgspec.Struct, tag=True):
+    number: int
+    name: str
+    folder: str  # where the files were, for messages
+    files: dict[str, bytes]
+    vetted: bool = False  # earlier workers have taken it
+
+
+class DropAdapter(msgspec.Struct, tag=True):
+    number: int
+
+
 class Done(msgspec.Struct, tag=True):
     """Every rank's answer to a command."""
 
@@ -221,7 +233,8 @@ class Done(msgspec.Struct, tag=True):
     needs_restart: bool = False  # the weights fit, but only a new worker can load them
 
 
-Command = ReplaceWeights | Sleep | Wake  # every rank runs it, between two steps
+# Every rank runs it, between two steps.
+Command = ReplaceWeights | Sleep | Wake | LoadAdapter | DropAdapter
 ToWorker = Start | StepPlan | Masks | Command
 FromWorker = Progress | Ready | Failed | Proposed | StepResult | Done
 

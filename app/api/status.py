@@ -63,7 +63,7 @@ async def server_version() -> Response:
 
 def _card(service: Service, name: str) -> Json:
     served = service.served
-    adapter = served.adapters.get(service.name_of(name))
+    adapter = service.adapters.folders.get(service.name_of(name))
     parent = served.base if service.name in served.adapters else service.name
     return {
         "id": name,

@@ -87,6 +87,9 @@ class Engine:
         """Those that are held do not count."""
         return bool(self._listeners)
 
+    def adapters_in_use(self) -> set[int]:
+        return {seq.adapter for sequences in (self._listeners, *self._held) for seq in sequences}
+
     def release(self) -> None:
         """End `holding`."""
         self.holding = False

@@ -72,6 +72,7 @@ class Supervisor:
         )
         findings = {key: found for each in all_ready for key, found in each.findings.items()}
         self._start = replace(self._start, settings=same_cache, findings=findings)
+        await self._repeat_standing()
         return ready
 
     def send(self, message: StepPlan | Masks) -> None:

@@ -21,6 +21,7 @@ from ..progress import ProgressDisplay
 from ..protocol import MTP, NGRAM
 from ..text import sandbox
 from ..text.tokenizer import Tokenizer
+from .adapters import first_commands
 from .defaults import Defaults
 from .grammar import GrammarCompiler
 from .service import Service
@@ -84,7 +85,9 @@ class Launch:
             self._workers.close()
             self._workers = Supervisor(self._settings, _choose_executor(self._settings))
         self._tokenizer_size = tokenizer_size
-        self._workers.load(self._folder, tokenizer_size, self._served.adapters)
+        changing = self._settings.changes_adapters
+        self._workers.load(self._folder, tokenizer_size, {} if changing else self._served.adapters)
+        self._workers.standing |= first_commands(self._served) if changing else {}
 
     def _fetch_draft(self) -> Path | None:
         name = self._settings.speculate

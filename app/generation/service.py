@@ -14,11 +14,12 @@ from ..errors import RequestError, UnknownModelError, excerpt
 from ..kv_cache.manager import BlockTable
 from ..loading.pooling import PoolingConfig
 from ..loading.served import Served
-from ..protocol import NO_ADAPTER, Ready
+from ..protocol import Ready
 from ..scheduler.sequence import Sequence
 from ..text.constraints import Constraint
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
+from .adapters import AdapterRegistry
 from .choice import Choice
 from .defaults import Defaults
 from .generation import Generation
@@ -52,10 +53,10 @@ class Service:
         self.model, self.settings, self.folder = model, settings, served.folder
         self.name = settings.served_model_name or model
         self.served, self._grammars = served, grammars
-        self._adapters = {name: number for number, name in enumerate(served.adapters)}
         self._own_names = self.name, *(settings.model_alias or ())
         base = [served.base] if self.name in served.adapters else []  # MODEL is an adapter
-        self.names = dict.fromkeys([*self._own_names, *base, *served.adapters])
+        self._model_names = *self._own_names, *base
+        self.adapters = AdapterRegistry(served, self._own_names, settings, engine)
         self.tokenizer, self.defaults, self.info, self.engine = tokenizer, defaults, info, engine
         self.image_processor: ImageProcessor | None = None
         image_ids = frozenset[int]()
@@ -76,9 +77,13 @@ class Service:
         self.wakeups = Wakeups()
         self.created = int(time.time())
 
+    @property
+    def names(self) -> dict[str, None]:
+        return dict.fromkeys([*self._model_names, *self.adapters.folders])
+
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
-            others = ", and those that /v1/models lists" * bool(self._adapters)
+            others = ", and those that /v1/models lists" * bool(self.adapters.folders)
             raise UnknownModelError(
                 f"The model {excerpt(name)} does not exist; this server has {self.name!r}{others}.",
                 "model",
@@ -120,6 +125,7 @@ class Service:
 
     def generate(self, prompts: list[Prompt], options: Options) -> Generation:
         """Start every choice, or raise and start none."""
+        self.check_model(options.model)  # an adapter may have gone while the prompt was read
         options = self.defaults.fill(options)
         self.check_options(options, len(prompts))
         sampling = self.defaults.resolve(options, self.info.vocab_size)
@@ -135,7 +141,7 @@ class Service:
         generation = Generation(self.engine, self.wakeups, options, prompts)
         skipped, grammar = options.skipped_ids(self.tokenizer), options.grammar
         endings = grammar and Endings.of(options, self.defaults.eos_ids)
-        adapter = self._adapters.get(self.name_of(options.model), NO_ADAPTER)
+        adapter = self.adapters.number(self.name_of(options.model))
         for prompt in prompts:
             start = self.info.decoder_start
             source, tokens = (

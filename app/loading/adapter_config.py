@@ -46,6 +46,7 @@ class AdapterConfig:
             config.number("lora_alpha", default=8),
         )
         self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
+        self.max_rank = int(max([self._rank, *(rank for _, rank in self._ranks)]))
         self._stabilized = config.flag("use_rslora")
 
     def rank(self, module: str) -> float:

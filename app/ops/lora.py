@@ -53,7 +53,7 @@ class Lora(ABC):
     def allocate(self, count: int, size: int, modules: int, max_tokens: int) -> None:
         """Room for `count` adapters of up to `size` values, at addresses that never change."""
         device = self.ops.device
-        self.weights = torch.zeros(count, size, dtype=self.dtype, device=device)
+        self.weights = torch.empty(count, size, dtype=self.dtype, device=device)
         self.index = torch.zeros(count, modules, 2, dtype=torch.int64, device=device)
 
     def load(self, adapter_index: int, adapter: PackedAdapter) -> None:

@@ -39,10 +39,9 @@ def native_runner(
     """Returns the runner, and the size of its weights in bytes."""
     ops, tokenizer_size = weights.ops, min(start.tokenizer_size, spec.vocab_size)
     limits = choose_limits(start.settings, ops.device, spec.max_positions, spec.extrapolates)
-    if start.adapters:  # T5 has three embeddings in transformers, and only one here
-        weights.adapters = AdapterLoader(
-            start.adapters, ops, spec.prefix, isinstance(spec, ModelSpec)
-        )
+    if start.adapters or start.settings.changes_adapters:
+        # T5 has three embeddings in transformers, and only one here.
+        weights.adapters = AdapterLoader(start, ops, spec.prefix, isinstance(spec, ModelSpec))
     if isinstance(spec, ModelSpec):
         return _decoder_runner(start.settings, spec, weights, limits, tokenizer_size, report, tower)
     limits = replace(limits, tokens=max(limits.tokens, limits.context))  # a source is never chunked
@@ -88,7 +87,7 @@ def _decoder_runner(
 def _finish_adapters(settings: EngineSettings, weights: Weights, limits: Limits) -> Adapters | None:
     if not (loader := weights.adapters):
         return None
-    adapters = Adapters(loader.lora, loader.finish(), settings.max_loras, limits)
+    adapters = Adapters(loader, settings.max_loras, limits)
     weights.bytes += adapters.bytes
     return adapters
 

@@ -1,7 +1,7 @@
 """Runs the front process's commands on one rank."""
 
 from ..errors import StartupError
-from ..protocol import Command, Done
+from ..protocol import Command, Done, DropAdapter, LoadAdapter
 from .startup import LoadedModel
 
 
@@ -19,5 +19,9 @@ class Commands:
 
     def _run(self, command: Command) -> None:
         match command:
+            case LoadAdapter() | DropAdapter():
+                if not (adapters := self._model.runner.adapters):
+                    raise StartupError("Only native models that write text take adapters.")
+                adapters.run(command)
             case _:
                 raise StartupError(f"This worker has no command {type(command).__name__}.")

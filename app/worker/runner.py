@@ -51,7 +51,7 @@ class Runner:
     ) -> None:
         """With a `drafter`, drafts come from the `draft_model` or else from the plans."""
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
-        self.drafter, self._adapters, self.images = drafter, adapters, images
+        self.drafter, self.adapters, self.images = drafter, adapters, images
         self.models = [model, draft_model, images and images.encoder.tower]  # all that has weights
         group, has_encoder = group or Group(), model.has_encoder
         # A draft model shares the block tables, and may have to catch up from any position.
@@ -114,8 +114,8 @@ class Runner:
         if self._draft_states:  # a draft model lags, so its snapshots would be of other tokens
             self._draft_states.update(plan, copies=False)
         self.table.update(plan)
-        if self._adapters:
-            self._adapters.update(plan)
+        if self.adapters:
+            self.adapters.update(plan)
         if self.images:
             self.images.update(plan)
         if self._verifier:
@@ -125,8 +125,8 @@ class Runner:
             drafted, step = [], self._model.prepare(chunks)
         if self.encoder:
             self.encoder.run(plan, step)
-        if self._adapters:
-            self._adapters.plan_forward(step.packings[0].seq_indices)
+        if self.adapters:
+            self.adapters.plan_forward(step.packings[0].seq_indices)
         bounds = self._model.model.hidden_bounds(step.chunks, step.packings[0].spans.cu_seqlens)
         return Forward(plan, self._model.run(step), bounds, drafted)
 

@@ -1,5 +1,6 @@
 """From a model folder to a runner that is ready for its first step."""
 
+import dataclasses
 import gc
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping
@@ -55,6 +56,7 @@ class LoadedModel:
                 with memory.weights.filling() if memory else nullcontext():
                     built = source.build(ops, group, report, self._inventory)
                 self.runner = runner = built.runner
+                self._packed_adapters = runner.adapters.packed if runner.adapters else {}
                 self._inventory.finish(runner.models)
                 ops.compile(runner.token_counts, partial(run_worst_steps, runner))
                 ops.prepare(runner.token_counts)
@@ -129,6 +131,8 @@ class LoadedModel:
         self._check_same_service(built)
         ops.prepare(built.runner.token_counts)
         built.runner.allocate_cache(self.ready.num_blocks)
+        if built.runner.adapters:
+            built.runner.adapters.packed = self._packed_adapters
         self.runner = built.runner
         _collect_garbage()
 
@@ -136,7 +140,8 @@ class LoadedModel:
         """Twice: first to see that it will work."""
         if not self._identity.spec or self._identity.pooling:
             raise NotImplementedError("This kind of model takes no new weights in place.")
-        start = replace(start, adapters={})  # which stay as they are
+        plain = dataclasses.replace(start.settings, enable_lora=False, lora_modules=None)
+        start = replace(start, settings=plain, adapters={})  # which stay as they are
         if self._memory:
             self._memory.wake_weights()
         try:
@@ -148,6 +153,8 @@ class LoadedModel:
         except (StartupError, NotImplementedError) as error:
             raise RuntimeError(f"Only some of the weights were replaced. {error}") from None
         self._forget_images()
+        if self.runner.adapters:
+            self.runner.adapters.loader.forget_base()
         gc.collect()
         torch.cuda.empty_cache()
 

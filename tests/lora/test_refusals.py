@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -123,3 +124,23 @@ def test_names_and_paths(tiny_folder, folder, caplog):
     tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=None)
     with pytest.raises(StartupError, match="names no base model"):
         fetch(folder)
+
+
+@pytest.mark.parametrize(
+    ("named", "served", "same"),
+    [
+        ("meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct", False),
+        ("/hub/models--Qwen--Qwen2-7B/snapshots/1a", "Qwen/Qwen2.5-7B", False),
+        ("unsloth/meta-llama-3.1-8b-unsloth-bnb-4bit", "meta-llama/Llama-3.1-8B", True),
+        ("meta-llama/Llama-2-7b-chat-hf", "TheBloke/Llama-2-7B-Chat-GPTQ", True),
+        ("Qwen/Qwen3-8B", "RedHatAI/Qwen3-8B-quantized.w4a16", True),
+        ("/gone/checkpoint-9", "Qwen/Qwen3-8B", True),
+    ],
+)
+def test_a_base_that_is_not_at_hand_is_told_by_its_name(folder, tmp_path, named, served, same):
+    base = tmp_path / f"models--{served.replace('/', '--')}" / "snapshots" / "1a"
+    base.mkdir(parents=True)
+    (base / "config.json").write_text("{}")
+    tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=named)
+    with nullcontext() if same else pytest.raises(StartupError, match=f"another base.*{served}"):
+        assert list(fetch(base, f"a={folder}").adapters) == ["a"]

@@ -8,8 +8,10 @@ from ...engine.control import PauseMode
 from ..http.body import Schema, validate
 from ..http.lifetime import service_of
 from ..http.responses import json_response
+from . import adapters
 
 router = APIRouter()
+router.include_router(adapters.router)
 
 
 class _Pause(Schema):

@@ -1,0 +1,138 @@
+"""Adapters that come and go while the model runs."""
+
+import shutil
+
+import pytest
+import torch
+
+from tailrace.errors import StartupError
+from tailrace.protocol import DropAdapter, LoadAdapter
+from tests.lora.support import STYLES, crowd, save_adapter
+from tests.lora.test_engine import TARGETS
+from tests.lora.test_server import TEXT, peft_tokens
+from tests.support import tiny
+from tests.support.hybrids import save_hybrid
+from tests.support.offline import Offline
+from tests.support.server import Server, read_events
+from tests.support.variants import VARIANTS
+
+PROMPT = list(TEXT.encode())
+
+
+@torch.inference_mode()
+def load(engine, number, folder):
+    files = {file.name: file.read_bytes() for file in folder.glob("adapter_*")}
+    engine.runner.adapters.run(LoadAdapter(number, "new", str(folder), files))
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-tied-pickled", "gemma4", "qwen3-moe", "deepseek-v3", "flan-t5", "qwen3_5"]
+)
+def test_the_same_bits_as_from_the_start(name, tmp_path):
+    model = VARIANTS[name].save(tmp_path) if name in TARGETS else save_hybrid(name, tmp_path)
+    folder = tmp_path / "adapter"
+    save_adapter(model, folder, r=5, target_modules=TARGETS.get(name, "all-linear"))
+    wanted = Offline(tmp_path, adapters=[folder]).run_each(crowd(1), 4)
+    engine = Offline(tmp_path, enable_lora=True, max_lora_rank=5)
+    assert engine.run_each(crowd(0), 4) == wanted[1:] != wanted[:1]
+    load(engine, 0, folder)
+    assert engine.run_each(crowd(1), 4) == wanted
+
+
+def test_the_rank_is_bounded(tiny_folder, adapters):
+    engine = Offline(tiny_folder, enable_lora=True, max_lora_rank=32)
+    with pytest.raises(StartupError, match=r"rank is 33.*--max-lora-rank"):
+        load(engine, 0, list(adapters)[1])
+    engine.runner.adapters.run(DropAdapter(0))
+    with pytest.raises(StartupError, match="--max-lora-rank"):
+        Offline(tiny_folder, adapters=adapters, max_lora_rank=32)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder):
+    flags = "--served-model-name tiny --enable-admin --enable-lora --max-loras 2 -tp 2"
+    with Server(tiny_folder, *flags.split()) as server:
+        yield server
+
+
+def post(server, verb, name, path=None, **fields):
+    body = {"lora_name": name} | ({} if path is None else {"lora_path": str(path)}) | fields
+    return server.http.post(f"/v1/{verb}_lora_adapter", json=body)
+
+
+def answer(server, name):
+    """The tokens, and how many of the prompt's came from the cache."""
+    body = {"prompt": PROMPT, "temperature": 0, "max_tokens": 6, "return_token_ids": True}
+    reply = server.complete(model=name, **body)
+    cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return reply["choices"][0]["token_ids"], cached
+
+
+def listed(server):
+    return [card.id for card in server.openai.models.list()]
+
+
+def test_new_weights_under_an_old_name(server, adapters):
+    for number, (folder, model) in enumerate(adapters.items()):
+        if number == 1:
+            assert post(server, "load", "x", folder).status_code == 400
+        if number == 2:
+            assert "removed" in post(server, "unload", "x").text
+        assert "added" in post(server, "load", "x", folder, load_inplace=number % 2 == 1).text
+        wanted = peft_tokens(model, PROMPT)
+        assert [answer(server, "x"), answer(server, "x")] == [(wanted, 0), (wanted, 64)]
+    assert listed(server) == ["tiny", "x"]
+    assert [post(server, "unload", "x").status_code for _ in range(2)] == [200, 404]
+    assert listed(server) == ["tiny"]
+    assert (
+        server.http.post("/v1/completions", json={"model": "x", "prompt": "a"}).status_code == 404
+    )
+
+
+def test_a_bad_adapter_changes_nothing(server, adapters, tmp_path):
+    folder, model = next(iter(adapters.items()))
+    assert post(server, "load", "kept", folder).is_success
+    save_adapter(tiny.tiny_llama(hidden_size=24), tmp_path / "other", **STYLES[0])
+    cut, dora = (shutil.copytree(folder, tmp_path / name) for name in ("cut", "dora"))
+    (cut / "adapter_model.safetensors").write_bytes(b"\1" * 99)
+    tiny.edit_json(dora / "adapter_config.json", use_dora=True)
+    workers = server.workers
+    for name, path, cause in [
+        ("kept", tmp_path / "other", "another base"),
+        ("kept", cut, str(cut)),
+        ("kept", dora, "use_dora"),
+        ("kept", tmp_path, "adapter_config.json"),
+        ("kept", "/" + "a" * 5000, "path"),
+        ("kept", "", "lora_path"),
+        ("tiny", folder, "has that name"),
+        ("", folder, "lora_name"),
+    ]:
+        refused = post(server, "load", name, path, load_inplace=True)
+        assert (refused.status_code, cause in refused.text) == (400, True), refused.text
+    assert (listed(server), server.workers) == (["tiny", "kept"], workers)
+    assert answer(server, "kept")[0] == peft_tokens(model, PROMPT)
+    assert post(server, "unload", "kept").is_success
+
+
+def test_a_stream_keeps_its_adapter_through_a_change_and_a_crash(server, adapters, tmp_path):
+    def follow(meanwhile=lambda: None):
+        body = {"model": "s", "prompt": TEXT, "seed": 1, "max_tokens": 300, "ignore_eos": True}
+        logprobs, body = [], body | {"logprobs": 0, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            meanwhile()
+            for event in list(read_events(response))[:-1]:
+                logprobs += event["choices"][0]["logprobs"]["token_logprobs"]
+        return logprobs
+
+    def change_and_crash():
+        assert server.http.post("/pause?mode=keep").is_success
+        assert post(server, "load", "s", second, load_inplace=True).is_success
+        shutil.rmtree(folder)
+        server.workers[1].kill()
+        assert server.http.post("/resume").is_success
+
+    (first, _), (second, model), *_ = adapters.items()
+    folder = shutil.copytree(first, tmp_path / "step")
+    assert post(server, "load", "s", folder).is_success
+    assert follow() == follow(change_and_crash)
+    assert answer(server, "s")[0] == peft_tokens(model, PROMPT)
