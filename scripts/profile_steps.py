@@ -13,7 +13,7 @@ from torch import Tensor
 from tailrace.config import EngineSettings
 from tailrace.kv_cache.manager import CacheManager
 from tailrace.ops.cuda.moe import layer, routing
-from tailrace.protocol import Ready, Start, StepPlan
+from tailrace.protocol import NO_ADAPTER, Ready, Start, StepPlan
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
 from tailrace.worker.runner import Runner
@@ -23,12 +23,13 @@ from tailrace.worker.startup import load_runner
 CASES = (1, 128), (4, 1024), (16, 1024), (64, 1024), (128, 128), (256, 128), (1, 8192)
 
 
-def last_step(runner: Runner, ready: Ready, sequences: int, length: int) -> StepPlan:
+def last_step(runner: Runner, ready: Ready, adapters: int, sequences: int, length: int) -> StepPlan:
     """Run random prompts to their eighth token. A plan can be run again as often as wanted."""
     cache = CacheManager(ready.num_blocks, ready.block_size, False, ready.cache_groups)
-    scheduler = Scheduler(cache, sequences, ready.token_budget)
-    for _ in range(sequences):
-        scheduler.add(Sequence(random.choices(range(1000, 30000), k=length), 1000))
+    scheduler = Scheduler(cache, sequences, ready.token_budget, max_adapters=adapters)
+    for at in range(sequences):
+        prompt = random.choices(range(1000, 30000), k=length)
+        scheduler.add(Sequence(prompt, 1000, adapter=at % adapters if adapters else NO_ADAPTER))
     while step := scheduler.schedule():
         list(scheduler.update(runner.sample(runner.forward(step.plan), {})()))
         if length == ready.token_budget or step.plan.starts[-1] == length + 7:
@@ -58,17 +59,18 @@ def run(runner: Runner, plan: StepPlan, steps: int) -> float:
 
 
 @torch.inference_mode()
-def main(folder: str) -> None:
-    began, settings = (
-        time.monotonic(),
-        EngineSettings(enforce_eager=True, gpu_memory_utilization=0.8),
+def main(folder: str, adapters: list[str]) -> None:
+    began, count = time.monotonic(), len(adapters)
+    settings = EngineSettings(
+        enforce_eager=True, gpu_memory_utilization=0.8, language_model_only=True
     )
-    runner, ready = load_runner(Start(folder, settings, 2**30, 0, ""), lambda _: None)
+    start = Start(folder, settings, 2**30, 0, "", {path: path for path in adapters})
+    runner, ready = load_runner(start, lambda _: None)
     print(f"Loaded {ready.weight_bytes / 2**30:.1f} GiB in {time.monotonic() - began:.1f} s")
-    experts = {case: experts_read(runner, last_step(runner, ready, *case)) for case in CASES}
+    experts = {case: experts_read(runner, last_step(runner, ready, count, *case)) for case in CASES}
     runner.capture_graphs(lambda _: None)
     for case in CASES:
-        plan, times = last_step(runner, ready, *case), Counter[str]()
+        plan, times = last_step(runner, ready, count, *case), Counter[str]()
         seconds = run(runner, plan, 3 if case[1] > 1024 else 20)
         print(f"{case}: {seconds * 1000:.2f} ms a step, {experts[case]:.1f} experts a layer")
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -85,4 +87,7 @@ def main(folder: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    main(parser.parse_args().folder)
+    parser.add_argument(
+        "--adapters", nargs="+", default=[], help="which the sequences take in turn"
+    )
+    main(**vars(parser.parse_args()))
