@@ -28,7 +28,7 @@ MODULES = [
 def resident_mb(process: psutil.Process) -> float:
     """Without libraries' code, or the cache: the one mapping of a GiB or more, mostly unused."""
     parts = [part for part in process.memory_maps(grouped=False) if ".so" not in part.path]
-    return sum(p.rss for p in parts if p.size < 2**30 - 2**23 or p.rss > p.size * 0.7) / 1e6
+    return sum(p.pss for p in parts if p.size < 2**30 - 2**23 or p.rss > p.size * 0.7) / 1e6
 
 
 def imports_mb(modules: str) -> float:
@@ -63,10 +63,10 @@ def main() -> None:
         for name, command in commands.items():
             with running(command) as server:
                 results = asyncio.run(measure(server.url, WORKLOADS, [args.model], None))
-                processes = [server.process, *server.process.children()]
+                processes = [server.process, *server.process.children(recursive=True)]
                 figures[f"ready {name}, s"].append(server.ready_seconds)
                 figures[f"memory {name}, MB"].append(
-                    sum(p.memory_info().rss for p in processes) / 1e6
+                    sum(p.memory_full_info().pss for p in processes) / 1e6
                 )
                 if name == "Tailrace":
                     resident = sum(map(resident_mb, processes))

@@ -31,12 +31,12 @@ class Server:
 
     @property
     def workers(self) -> list[psutil.Process]:
-        return list(filter(_is_worker, self.process.children()))
+        return list(filter(_is_worker, self.process.children(recursive=True)))
 
 
 def _is_worker(process: psutil.Process) -> bool:
     try:
-        return ".worker.main import" in " ".join(process.cmdline())
+        return process.name() == "tailrace-worker" and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 
