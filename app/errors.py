@@ -38,6 +38,12 @@ class UploadTimeoutError(RequestError):
     status = 408
 
 
+class ConflictError(RequestError):
+    """The server is in no state for this call."""
+
+    status = 409
+
+
 class BodyTooLargeError(RequestError):
     status = 413
 

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
+from .api.admin import operations
 from .api.http.body import Json, S, validate
 from .api.http.large_json import listed
 from .api.openai import offline
@@ -27,6 +28,7 @@ from .api.retrieval.scores import ScoreRequest
 from .chat.events import Call, Text, Thought
 from .chat.model import chat_model
 from .config import EngineSettings
+from .engine.control import PauseMode
 from .errors import RequestError, excerpt
 from .generation.background import Background
 from .generation.choice import Choice
@@ -147,6 +149,52 @@ class LLM:
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         self._background.call(self._background.service.adapters.unload(lora_name))
+
+    def update_weights_from_disk(self, model_path: str | os.PathLike[str]) -> None:
+        """Use this folder's weights from now on. Open requests end on the old ones first."""
+        self._operate(operations.UpdateFromDisk, model_path=os.fspath(model_path))
+
+    def init_weight_transfer_engine(self, init_info: Mapping[str, Any]) -> None:
+        """Join a trainer's group. It returns once the trainer has joined too."""
+        self._operate(operations.InitTransfer, init_info=dict(init_info))
+
+    def start_weight_update(self) -> None:
+        self._operate(operations.StartUpdate)
+
+    def update_weights(self, update_info: Mapping[str, Any]) -> None:
+        """Receive the tensors that the trainer broadcasts meanwhile."""
+        self._operate(operations.UpdateWeights, update_info=dict(update_info))
+
+    def finish_weight_update(self) -> None:
+        """Use the tensors received since `start_weight_update`."""
+        self._operate(operations.FinishUpdate)
+
+    def pause(self, mode: PauseMode = "wait", clear_cache: bool = False) -> None:
+        """Requests wait until `resume`. Open ones run to their end, fail, or stand still."""
+        self._operate(operations.Pause, mode=mode, clear_cache=clear_cache)
+
+    def resume(self) -> None:
+        self._operate(operations.Resume)
+
+    def is_paused(self) -> bool:
+        return self._background.service.engine.control.paused
+
+    def sleep(self, level: int = 1, mode: PauseMode = "wait") -> None:
+        """Free the GPU, which needs `enable_admin=True`. Level 2 keeps no copy of the weights."""
+        self._operate(operations.Sleep, level=level, mode=mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """`tags` may name only "weights" or "kv_cache"."""
+        self._operate(operations.WakeUp, tags=tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._background.service.engine.control.asleep)
+
+    def reset_prefix_cache(self) -> None:
+        self._operate(operations.ResetPrefixCache)
+
+    def _operate(self, operation: type[operations.Operation], **fields: Any) -> None:
+        self._background.call(validate(fields, operation).run(self._background.service))
 
     def _pool(self, body: PoolingRequest, task: str) -> Vectors:
         with ProgressDisplay(quiet_seconds=_QUIET_SECONDS) as display:

@@ -11,7 +11,9 @@ MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # in a logit bias, and in stop ids
 NO_TOKEN = -1  # sampled when the logits are not finite, or every token is banned
 MAX_DRAFTS = 4  # for one sequence in one step
+MAX_STEPS_IN_FLIGHT = 3  # one fewer unless steps are brief
 NO_ADAPTER = -1
+NCCL_ID_BYTES = 128
 SLEEPING_PARTS = "weights", "kv_cache"
 NGRAM, MTP = "ngram", "mtp"  # any other value of `speculate` names a draft model or a head
 
@@ -206,6 +208,29 @@ class ReplaceWeights(msgspec.Struct, tag=True):
     folder: str
 
 
+class JoinTrainer(msgspec.Struct, tag=True):
+    """The trainer is rank 0 of a group. It listens at an address, or has made an NCCL id."""
+
+    backend: Literal["nccl", "gloo"]
+    rank_offset: int
+    world_size: int
+    host: str
+    port: int
+    nccl_id: bytes
+    chunk_bytes: int  # tensors are packed into broadcasts of this size; 0 for one each
+
+
+class ReceiveTensors(msgspec.Struct, tag=True):
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    continues: bool = False  # an update; otherwise what an earlier one left unapplied is dropped
+
+
+class ApplyTensors(msgspec.Struct, tag=True):
+    """Lay all that have been received over the folder's."""
+
+
 class Sleep(msgspec.Struct, tag=True):
     level: int  # 1 moves the weights to host memory, and 2 drops them
 
@@ -230,11 +255,11 @@ class Done(msgspec.Struct, tag=True):
     """Every rank's answer to a command."""
 
     refusal: str = ""  # if set, the command changed nothing
-    needs_restart: bool = False  # the weights fit, but only a new worker can load them
+    needs_restart: bool = False  # it was refused only because the weights need new workers
 
 
-# Every rank runs it, between two steps.
-Command = ReplaceWeights | Sleep | Wake | LoadAdapter | DropAdapter
+Update = ReplaceWeights | JoinTrainer | ReceiveTensors | ApplyTensors | Sleep | Wake
+Command = Update | LoadAdapter | DropAdapter  # every rank runs it, between two steps
 ToWorker = Start | StepPlan | Masks | Command
 FromWorker = Progress | Ready | Failed | Proposed | StepResult | Done
 

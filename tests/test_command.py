@@ -68,7 +68,7 @@ def assert_one_sentence(done, words):
         (["serve", "x", "--kv-cache-tokens", 2**64], "--kv-cache-tokens must be at most"),
         (["serve", "x", "--drain-timeout", "inf"], "--drain-timeout must be at most"),
         (["serve", "x", "--host", ""], "--host is empty"),
-        (["serve", "x", "--port", 0, "--speculate", "./ngram"], "--speculate takes ngram or"),
+        (["serve", "x", "--port", 0, "--speculate", "./ngram"], "--speculate takes ngram, "),
         (["bench", "127.0.0.1", "--workload", "huge"], "no workload 'huge'"),
     ],
 )

@@ -36,9 +36,9 @@ async def retrieve_model(request: Request, model: str) -> Response:
 @router.get("/ping")
 @router.post("/ping")
 async def health(request: Request) -> Response:
-    """200 while requests can be served, else 503."""
+    """200 while requests can be served, or wait only for a trainer's call; else 503."""
     engine = service_of(request).engine
-    if engine.failure or engine.recovering:
+    if engine.failure or (engine.recovering and not engine.control.no_workers):
         raise EngineError(engine.failure or "The workers are restarting.")
     return json_response({"status": "ok"})
 

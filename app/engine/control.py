@@ -1,22 +1,29 @@
 """Stops the engine between steps, so that the workers or the cache can be changed."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from ..errors import EngineError, RequestError
-from ..protocol import Command, Done
+from ..errors import ConflictError, EngineError, RequestError
+from ..protocol import Command, Update
 from .supervisor import Supervisor, WorkerLostError
 
 if TYPE_CHECKING:
     from .engine import Engine
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # What becomes of open requests: they run to their end, fail, or stand still.
 PauseMode = Literal["wait", "abort", "keep"]
 
 _POLL_SECONDS = 0.002  # polling costs the step loop nothing, and an event would
+
+
+class NeedsRestartError(RequestError):
+    """The weights fit, but these workers cannot take them."""
 
 
 class Control:
@@ -27,6 +34,8 @@ class Control:
         self._lock = asyncio.Lock()
         self._operations: set[asyncio.Task[object]] = set()  # the loop holds tasks weakly
         self.paused = False
+        self.asleep: set[str] = set()  # of SLEEPING_PARTS
+        self.no_workers = False  # they were lost, and new ones wait to be woken or for weights
 
     @property
     def standing(self) -> dict[str, Command]:
@@ -50,23 +59,24 @@ class Control:
         engine = self._engine
         engine.holding = True
         try:
-            await self.until(lambda: self.paused or not engine.has_open_sequences)
+            await self.drain()
             yield
         finally:
             if not self.paused:
                 engine.release()
 
-    async def command(self, command: Command, patience: float = 0) -> Done:
+    async def command(self, command: Command, patience: float = 0) -> None:
         """Run it on every rank, between two steps. A refusal is a RequestError."""
         async with self._between_steps():
-            await self.until(lambda: not self._engine.recovering)
+            await self.settle()
+            if self.no_workers or (self.asleep and not isinstance(command, Update)):
+                raise ConflictError(self._engine.refusal or "The workers are restarting.")
             try:
                 done = await self._workers.command(command, patience)
             except WorkerLostError as loss:
                 raise EngineError(f"{loss} The operation did not take effect.") from None
         if done.refusal:
-            raise RequestError(done.refusal)
-        return done
+            raise (NeedsRestartError if done.needs_restart else RequestError)(done.refusal)
 
     async def forget_prefixes(self) -> None:
         """Open requests compute their cache again."""
@@ -79,15 +89,29 @@ class Control:
         if mode == "abort":
             engine.fail_open("The server was paused with mode=abort.", held_too=False)
         elif mode == "wait":
-            engine.thaw()  # an earlier pause may have kept some
-            await self.until(lambda: not engine.has_open_sequences)
+            self.paused = False  # an earlier pause may have kept some
+            self.thaw()
+            await self.drain()
         self.paused = engine.frozen = True
         await self.until(lambda: not engine.scheduler.in_flight)
 
     async def resume(self) -> None:
         self.paused = False
         self._engine.release()
-        self._engine.thaw()
+        self.thaw()
+
+    def thaw(self) -> None:
+        if not (self.paused or self.asleep):
+            self._engine.thaw()
+
+    async def drain(self) -> None:
+        if self._engine.has_open_sequences and not (self.paused or self.asleep):
+            log.info("Waiting for the open requests to end.")
+            await self.until(lambda: not self._engine.has_open_sequences)
+
+    async def settle(self) -> None:
+        """Wait for the end of a recovery, as far as it can go by itself."""
+        await self.until(lambda: self.no_workers or not self._engine.recovering)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -103,5 +127,4 @@ class Control:
             await self.until(lambda: not engine.scheduler.in_flight)
             yield
         finally:
-            if not self.paused:
-                engine.thaw()
+            self.thaw()

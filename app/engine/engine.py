@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ..config import EngineSettings
 from ..errors import EngineError, InternalError, OverloadedError, RequestError, TailraceError
 from ..kv_cache.manager import CacheManager
-from ..protocol import NO_TOKEN, Logprobs, Masks, Ready, StepResult
+from ..protocol import MAX_STEPS_IN_FLIGHT, NO_TOKEN, Logprobs, Masks, Ready, StepResult
 from ..scheduler.scheduler import FinishReason, Scheduler, Step
 from ..scheduler.sequence import Sequence
 from .control import Control
@@ -17,10 +17,11 @@ from .listener import Listener
 from .stats import Stats
 from .supervisor import Supervisor, WorkerLostError
 from .suspects import Suspects
+from .updates import Updates
 
 log = logging.getLogger(__name__)
 
-STEPS_IN_FLIGHT = 2
+STEPS_IN_FLIGHT = MAX_STEPS_IN_FLIGHT - 1
 _MASKING_SECONDS = 0.02  # in one turn of the event loop
 _SHUTTING_DOWN = "The server is shutting down."
 _NO_TOKEN = (
@@ -52,6 +53,7 @@ class Engine:
         self.holding = False  # new requests wait outside the scheduler
         self.frozen = False  # no step is launched
         self.control = Control(self, workers)
+        self.updates = Updates(self, workers, settings.enable_admin)
         self._workers, self._settings = workers, settings
         self._listeners: dict[Sequence, Listener] = {}
         self._held: list[dict[Sequence, Listener]] = []  # by request
@@ -272,7 +274,7 @@ class Engine:
             message = "This request crashed the model's worker each time that it was tried."
             self._fail(lost[0], RequestError(message, code="crashes_worker"))
         self.scheduler.start_over()
-        await self._workers.restart()
+        await self.updates.restart_workers()
         log.info("The workers are back after %.1f s.", time.monotonic() - began)
         self.recovering = False
         self._launch()

@@ -52,10 +52,23 @@ class Supervisor:
         paths = {name: str(path) for name, path in adapters.items()}
         self._start = Start(str(folder), self._settings, tokenizer_size, 0, "", paths)
         draft = self._settings.speculate
-        folders = [folder, Path(draft)] if draft and draft not in (NGRAM, MTP) else [folder]
-        folders += adapters.values()
-        self._first_files = {each: self._fingerprint(each) for each in folders}
+        others = [Path(draft)] if draft and draft not in (NGRAM, MTP) else []
+        self._other_files = {each: self.fingerprint(each) for each in (*others, *adapters.values())}
+        self.use_folder(folder, self.fingerprint(folder))
         self._ranks.load(self._start)
+
+    def use_folder(self, folder: Path, files: Fingerprint) -> None:
+        """From now on, new workers load the model from these files."""
+        self._start = replace(self._start, folder=str(folder))
+        self._first_files = {folder: files} | self._other_files
+
+    def has_same_files(self) -> bool:
+        """Whether the model's folder is as it was when it was loaded."""
+        folder = Path(self._start.folder)
+        return self.fingerprint(folder) == self._first_files[folder]
+
+    def fingerprint(self, folder: Path) -> Fingerprint:
+        return fingerprint(folder, with_code=self._settings.trust_remote_code)
 
     async def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> Ready:
         all_ready = await self._gather_ready(on_progress)
@@ -113,23 +126,34 @@ class Supervisor:
 
     async def restart(self) -> None:
         """Replace every rank, since the others may be stuck in a collective with the lost one."""
-        self._unanswered = self._quiet_ticks = 0
         for attempt in range(RESTART_ATTEMPTS):
-            old = self._ranks
-            old.kill()
             try:
-                self._ranks = self._executor.start_ranks()
-                async with asyncio.timeout(self._load_timeout):
-                    await asyncio.to_thread(old.reap)
-                    await asyncio.to_thread(self._check_files)
-                    self._ranks.load(self._start)
-                    await self._gather_ready(lambda _: None)
-                await self._repeat_standing()
+                await self._start_again()
                 return
-            except (StartupError, OSError) as error:  # which includes TimeoutError
-                cause = str(error) or self._ranks.holdup
+            except StartupError as error:
+                cause = str(error)
             log.error("Restart %d of %d failed. %s", attempt + 1, RESTART_ATTEMPTS, cause)
         raise EngineError(f"The workers could not be restarted. {cause}")
+
+    async def restart_on(self, folder: Path) -> None:
+        """After a StartupError there are no workers, and `restart` loads the earlier folder."""
+        before = self._start, self._first_files
+        self.use_folder(folder, await asyncio.to_thread(self.fingerprint, folder))
+        try:
+            ready = await self._start_again()
+            assert self._first_ready
+            if _what_requests_rely_on(ready) != _what_requests_rely_on(self._first_ready):
+                raise StartupError(f"{folder} holds another kind of model than is being served.")
+        except StartupError:
+            self._start, self._first_files = before
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        """End the workers, until a restart."""
+        self._unanswered = self._quiet_ticks = 0
+        self._ranks.kill()
+        await asyncio.to_thread(self._ranks.reap)
 
     def close(self) -> None:
         if self._watchdog:
@@ -137,6 +161,22 @@ class Supervisor:
         self._ranks.kill()
         self._ranks.reap()
         self._executor.close()
+
+    async def _start_again(self) -> Ready:
+        self._unanswered = self._quiet_ticks = 0
+        old = self._ranks
+        old.kill()
+        try:
+            self._ranks = self._executor.start_ranks()
+            async with asyncio.timeout(self._load_timeout):
+                await asyncio.to_thread(old.reap)
+                await asyncio.to_thread(self._check_files)
+                self._ranks.load(self._start)
+                ready = await self._gather_ready(lambda _: None)
+            await self._repeat_standing()
+        except OSError as error:  # which includes TimeoutError
+            raise StartupError(str(error) or self._ranks.holdup) from None
+        return ready[0]
 
     async def _gather_ready(self, on_progress: Callable[[Progress], None]) -> list[Ready]:
         await self._ranks.connect()
@@ -175,10 +215,7 @@ class Supervisor:
     def _check_files(self) -> None:
         """Open streams must not go on with other weights."""
         for folder, first in self._first_files.items():
-            check_unchanged(folder, first, self._fingerprint(folder))
-
-    def _fingerprint(self, folder: Path) -> Fingerprint:
-        return fingerprint(folder, with_code=self._settings.trust_remote_code)
+            check_unchanged(folder, first, self.fingerprint(folder))
 
     async def _watch(self, step_timeout: float) -> None:
         while True:
@@ -186,3 +223,8 @@ class Supervisor:
             self._quiet_ticks = self._quiet_ticks + 1 if self._unanswered else 0
             if self._quiet_ticks > _TICKS:
                 self.give_up(f"A step took over {step_timeout:g} s.")
+
+
+def _what_requests_rely_on(ready: Ready) -> Ready:
+    """Without the sizes, which differ between ranks."""
+    return replace(ready, weight_bytes=0, cache_bytes=0, drafter=None, findings={})

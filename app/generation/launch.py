@@ -144,6 +144,10 @@ class Launch:
 def _choose_executor(settings: EngineSettings) -> Executor:
     if settings.executor == "local":
         return LocalExecutor(settings.tensor_parallel_size)
+    if settings.enable_admin:
+        raise StartupError(
+            "--enable-admin does not work with --executor ray, whose nodes have files of their own."
+        )
     if not find_spec("ray"):
         raise StartupError("--executor ray needs Ray; install Tailrace with its ray extra.")
     from ..engine.executors.ray.executor import RayExecutor

@@ -3,11 +3,12 @@
 from ..errors import StartupError
 from ..protocol import Command, Done, DropAdapter, LoadAdapter
 from .startup import LoadedModel
+from .updates import Updates
 
 
 class Commands:
     def __init__(self, model: LoadedModel) -> None:
-        self._model = model
+        self._model, self._updates = model, Updates(model)
 
     def __call__(self, command: Command) -> Done:
         """A StartupError means that nothing has changed. Any other ends the worker."""
@@ -15,6 +16,8 @@ class Commands:
             self._run(command)
         except StartupError as error:
             return Done(str(error))
+        except NotImplementedError as error:
+            return Done(str(error), needs_restart=True)
         return Done()
 
     def _run(self, command: Command) -> None:
@@ -24,4 +27,4 @@ class Commands:
                     raise StartupError("Only native models that write text take adapters.")
                 adapters.run(command)
             case _:
-                raise StartupError(f"This worker has no command {type(command).__name__}.")
+                self._updates.run(command)

@@ -14,7 +14,7 @@ from tailrace.engine.engine import Engine
 from tailrace.engine.listener import Listener
 from tailrace.protocol import NO_ADAPTER, Sampling, Start
 from tailrace.scheduler.sequence import Sequence
-from tailrace.worker.startup import load_runner
+from tailrace.worker.startup import LoadedModel
 
 
 @dataclass
@@ -65,13 +65,14 @@ class Offline:
         self.settings = EngineSettings(**{"device": "cpu"} | settings)
         paths = {f"a{number}": str(path) for number, path in enumerate(adapters)}
         start = Start(str(folder), self.settings, 2**30, rank, rendezvous, paths)
-        self.runner, self.ready = load_runner(start, lambda _: None)
-        self._workers = _Workers(self.runner)
+        self.model = LoadedModel(start, lambda _: None)
+        self.ready = self.model.ready
         self.reset()
 
     def reset(self, budget=None, blocks=None, **changes):
         """Empty the cache, and perhaps shrink the step or the cache."""
-        ready = self.ready
+        ready, self.runner = self.ready, self.model.runner
+        self._workers = _Workers(self.runner)
         sizes = {"token_budget": budget or ready.token_budget}
         sizes["num_blocks"] = blocks or ready.num_blocks
         self.engine = Engine(self._workers, replace(ready, **sizes | changes), self.settings)

@@ -1,51 +1,83 @@
-"""Pauses the engine, and empties its cache."""
-
-from functools import partial
+"""The routes that change weights, pause and sleep, under vLLM's and SGLang's names."""
 
 from fastapi import APIRouter, Request, Response
 
-from ...engine.control import PauseMode
-from ..http.body import Schema, validate
-from ..http.lifetime import service_of
+from ..http.body import Json, documented, parse, validate
+from ..http.lifetime import service_of, settings_of
 from ..http.responses import json_response
-from . import adapters
+from ..http.upload import receive_body
+from . import adapters, operations
 
 router = APIRouter()
 router.include_router(adapters.router)
 
-
-class _Pause(Schema):
-    mode: PauseMode = "wait"
-
-
-@router.post("/reset_prefix_cache")
-async def reset_prefix_cache(request: Request) -> Response:
-    """Forget every cached prefix. Open requests go on, with the same output."""
-    control = service_of(request).engine.control
-    await control.exclusively(control.forget_prefixes)
-    return json_response({"success": True})
-
-
-@router.post("/pause")
-async def pause(request: Request) -> Response:
-    """Make new requests wait until /resume. `?mode=` is wait, abort or keep, for the open ones."""
-    query, control = (
-        validate(dict(request.query_params), _Pause),
-        service_of(request).engine.control,
-    )
-    await control.exclusively(partial(control.pause, query.mode))
-    return json_response({"status": "paused"})
+_OPERATIONS: dict[str, tuple[type[operations.Operation], Json]] = {  # each with its reply
+    "/update_weights_from_disk": (operations.UpdateFromDisk, {"message": "Weights updated"}),
+    "/init_weight_transfer_engine": (operations.InitTransfer, {"message": "Group joined"}),
+    "/start_weight_update": (operations.StartUpdate, {"message": "Update started"}),
+    "/update_weights": (operations.UpdateWeights, {"message": "Tensors received"}),
+    "/finish_weight_update": (operations.FinishUpdate, {"message": "Weights updated"}),
+    "/pause": (operations.Pause, {"status": "paused"}),
+    "/resume": (operations.Resume, {"status": "resumed"}),
+    "/sleep": (operations.Sleep, {"status": "sleeping"}),
+    "/wake_up": (operations.WakeUp, {}),
+    "/reset_prefix_cache": (operations.ResetPrefixCache, {}),
+}
 
 
-@router.post("/resume")
-async def resume(request: Request) -> Response:
-    """End a pause."""
-    control = service_of(request).engine.control
-    await control.exclusively(control.resume)
-    return json_response({"status": "resumed"})
+def _add_route(path: str, operation: type[operations.Operation], reply: Json) -> None:
+    async def answer(request: Request) -> Response:
+        """vLLM takes some fields from the query and others from the body. Either will do here."""
+        query, limit = request.query_params, settings_of(request).payload_limit
+        body = await receive_body(request, lambda data: parse(data or b"{}"), limit)
+        fields = {**query, "tags": query.getlist("tags"), **body}
+        await validate(fields, operation).run(service_of(request))
+        return json_response({"success": True, **reply})
+
+    router.post(
+        path, name=path[1:], description=operation.__doc__, openapi_extra=documented(operation)
+    )(answer)
+
+
+for _path, _route in _OPERATIONS.items():
+    _add_route(_path, *_route)
 
 
 @router.get("/is_paused")
 async def is_paused(request: Request) -> Response:
     """Whether /pause holds."""
     return json_response({"is_paused": service_of(request).engine.control.paused})
+
+
+@router.get("/is_sleeping")
+async def is_sleeping(request: Request) -> Response:
+    """True until both the weights and the cache have been woken."""
+    return json_response({"is_sleeping": bool(service_of(request).engine.control.asleep)})
+
+
+@router.get("/get_world_size")
+async def get_world_size(request: Request) -> Response:
+    """How many ranks join a trainer's group."""
+    return json_response({"world_size": service_of(request).settings.tensor_parallel_size})
+
+
+@router.get("/server_info")
+async def server_info(request: Request) -> Response:
+    """The settings that TRL asks for, where vLLM has them."""
+    service = service_of(request)
+    settings = service.settings
+    config = {
+        "model_config": {
+            "dtype": f"torch.{service.info.dtype}",
+            "max_model_len": service.info.max_model_len,
+            "logprobs_mode": settings.logprobs_mode,
+            "return_sampling_mask": False,
+        },
+        "parallel_config": {
+            "tensor_parallel_size": settings.tensor_parallel_size,
+            "data_parallel_size": 1,
+        },
+        "lora_config": None,
+        "weight_transfer_config": {"backend": operations.default_backend(service)},
+    }
+    return json_response({"vllm_config": config})

@@ -1,0 +1,92 @@
+"""Sleep, pauses and the prefix cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.support.server import wait_until
+from tests.training.support import REQUEST, bits, fresh_prompt_bits, kill_worker, post
+
+LONG = REQUEST | {"max_tokens": 900}
+
+
+def is_sleeping(server):
+    return server.http.get("/is_sleeping").json()["is_sleeping"]
+
+
+def cached_tokens(server):
+    return server.complete(**REQUEST)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def begin(pool, server, work, *arguments, **body):
+    before = server.metric("generation_tokens_total")
+    future = pool.submit(work, *arguments, **body)
+    wait_until(lambda: server.metric("generation_tokens_total") > before)
+    return future
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_it_wakes_with_the_same_bits(server, level):
+    before = bits(server)
+    post(server, f"/sleep?level={level}")
+    assert "/wake_up" in post(server, "/v1/completions", 503, **REQUEST)
+    post(server, "/wake_up?tags=weights")
+    assert is_sleeping(server)
+    post(server, "/wake_up?tags=kv_cache")
+    assert not is_sleeping(server)
+    assert cached_tokens(server) == 0
+    assert bits(server) == before
+
+
+def test_an_update_in_its_sleep(server, new_folder):
+    post(server, "/sleep?level=2")
+    post(server, "/update_weights_from_disk", model_path=str(new_folder))
+    assert is_sleeping(server)
+    post(server, "/wake_up")
+    assert bits(server)[0] == fresh_prompt_bits(new_folder)
+
+
+def test_a_worker_that_dies_asleep_is_replaced_on_waking(server):
+    before = bits(server)
+    post(server, "/sleep")
+    kill_worker(server)
+    post(server, "/sleep")  # which waits for all that recovery does by itself
+    assert not server.workers
+    post(server, "/wake_up")
+    assert bits(server) == before
+
+
+def test_an_open_request_keeps_its_bits_through_all_of_it(server):
+    wanted = server.choice(**LONG)
+    with ThreadPoolExecutor() as pool:
+        request = begin(pool, server, server.choice, **LONG)
+        for path in "/reset_prefix_cache", "/pause?mode=keep", "/sleep", "/resume":
+            post(server, path)
+        assert not request.done()
+        post(server, "/wake_up")
+        post(server, "/sleep")
+    assert request.result() == wanted
+
+
+def test_reset_prefix_cache(server):
+    cached_tokens(server)
+    assert cached_tokens(server)
+    assert server.http.post("/reset_prefix_cache").json() == {"success": True}
+    assert cached_tokens(server) == 0
+
+
+def test_a_pause_holds_new_requests_and_may_abort_open_ones(server):
+    with ThreadPoolExecutor() as pool:
+        aborted = begin(pool, server, post, server, "/v1/completions", 503, **LONG)
+        post(server, "/pause?mode=abort")
+        assert "paused" in aborted.result()
+        assert server.http.get("/is_paused").json() == {"is_paused": True}
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/v1/completions", json=REQUEST, timeout=0.1)
+        wait_until(lambda: not server.metric("num_requests_open"))
+        held = pool.submit(server.choice, **REQUEST)
+        wait_until(lambda: server.metric("num_requests_open"))
+        assert not held.done()
+        post(server, "/resume")
+    assert held.result() == server.choice(**REQUEST)
