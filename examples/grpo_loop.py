@@ -23,9 +23,10 @@ def reward(text: str) -> float:
     return sum(map(str.isdigit, text)) / max(len(text), 1)
 
 
-def logprobs_of(model: Any, prompt: list[int], completion: list[int]) -> torch.Tensor:
+def logprobs_of(model: Any, prompt: list[int], completion: list[int], known: int) -> torch.Tensor:
+    """The server draws only from the tokenizer's `known` tokens, though a head may have more."""
     ids = torch.tensor([prompt + completion], device=model.device)
-    logits = model(ids[:, :-1]).logits[0, len(prompt) - 1 :].float() / TEMPERATURE
+    logits = model(ids[:, :-1]).logits[0, len(prompt) - 1 :, :known].float() / TEMPERATURE
     return logits.log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0]
 
 
@@ -46,7 +47,9 @@ def train(path: str, url: str, steps: int, seed: int, rate: float) -> Iterator[d
         advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
         gap = 0.0
         for choice, advantage in zip(choices, advantages.flatten().tolist(), strict=True):
-            ours = logprobs_of(model, choice["prompt_token_ids"], choice["token_ids"])
+            ours = logprobs_of(
+                model, choice["prompt_token_ids"], choice["token_ids"], len(tokenizer)
+            )
             log_ratio = ours - ours.new_tensor(choice["logprobs"]["token_logprobs"])
             (-advantage * log_ratio.exp().mean() / len(choices)).backward()
             gap = max(gap, log_ratio.abs().max().item())

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.cuda import nccl
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from ..loading.transfer import transfers
 from ..protocol import NCCL_ID_BYTES, JoinTrainer
 
 _ALIGNMENT = 16  # of each tensor in a packed stream, in bytes
@@ -42,8 +43,7 @@ class TrainerGroup:
         buffer = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=self._device)
         for chunk, size in zip(chunks, sizes, strict=True):
             self._broadcast(buffer[:size])
-            for offset, piece in chunk:
-                piece.copy_(buffer[offset : offset + len(piece)])
+            _unpack(buffer, chunk)
 
 
 def packed_chunks(tensors: Sequence[Tensor], size: int) -> list[list[tuple[int, Tensor]]]:
@@ -58,6 +58,16 @@ def packed_chunks(tensors: Sequence[Tensor], size: int) -> list[list[tuple[int, 
             chunks[-1].append((used, piece))
             used += len(piece) + -len(piece) % _ALIGNMENT
     return chunks
+
+
+def _unpack(buffer: Tensor, chunk: list[tuple[int, Tensor]]) -> None:
+    if buffer.is_cpu:
+        for offset, piece in chunk:
+            piece.copy_(buffer[offset : offset + len(piece)])
+        return
+    for offset, piece in chunk:
+        transfers(buffer.device).download(buffer[offset : offset + len(piece)], piece)
+    transfers(buffer.device).wait()
 
 
 def nccl_id_in(stored: bytes) -> bytes:

@@ -60,6 +60,7 @@ class Updates:
         try:
             tensors = list(map(self._room_for, command.names, command.dtypes, command.shapes))
             self._group.receive(tensors)
+            torch.cuda.empty_cache()  # a trainer on this GPU may need the buffer's room
         except RuntimeError as error:
             self._group, self._incoming = None, {}
             raise StartupError(f"The tensors did not arrive: {first_line(error)}") from None

@@ -45,6 +45,10 @@ def _is_worker(process):
         return process.name() == "tailrace-worker" and process.status() != psutil.STATUS_ZOMBIE
 
 
+def workers_of(process):
+    return list(filter(_is_worker, process.children(recursive=True)))
+
+
 class Server:
     def __init__(self, model, *flags, device="cpu", command=TAILRACE, **popen):
         self._scratch = tempfile.TemporaryDirectory()
@@ -82,7 +86,7 @@ class Server:
 
     @property
     def workers(self):
-        return list(filter(_is_worker, psutil.Process(self.process.pid).children(recursive=True)))
+        return workers_of(psutil.Process(self.process.pid))
 
     def complete(self, **body):
         response = self.http.post("/v1/completions", json=body)

@@ -1,3 +1,4 @@
+import ctypes
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -55,9 +56,16 @@ def open_store(size):
     return store, info | {"rank_offset": 1, "world_size": size}
 
 
+class UniqueId(ctypes.Structure):
+    """NCCL's, as vLLM pickles it."""
+
+    _fields_ = (("internal", ctypes.c_byte * 128),)
+
+
 class Trainer:
     """Packs its tensors as vLLM's trainer does. `call` takes a route's name and fields."""
 
+    backend = "gloo"
     chunk_bytes = 5000  # so that tensors straddle chunks, and it is no multiple of 16
 
     def __init__(self, call, ranks=1):
@@ -68,8 +76,6 @@ class Trainer:
             joined = pool.submit(call, "init_weight_transfer_engine", init_info=info)
             self.broadcast = self.join(store, ranks + 1)
             joined.result()
-
-    backend = "gloo"
 
     def join(self, store, size):
         group = dist.ProcessGroupGloo(store, 0, size, timedelta(seconds=60))

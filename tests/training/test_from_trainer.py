@@ -1,6 +1,5 @@
 """Weights that arrive over torch.distributed."""
 
-import ctypes
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,15 @@ import torch
 
 from tailrace.worker.trainer_group import nccl_id_in
 from tests.support.server import wait_until
-from tests.training.support import REQUEST, Trainer, bits, fresh_prompt_bits, kill_worker, post
+from tests.training.support import (
+    REQUEST,
+    Trainer,
+    UniqueId,
+    bits,
+    fresh_prompt_bits,
+    kill_worker,
+    post,
+)
 
 NORM = "model.norm.weight"
 
@@ -110,10 +117,6 @@ ONE = {"names": [NORM], "dtype_names": ["float32"], "shapes": [[48]]}
 )
 def test_bad_calls(admin_server, path, body, words):
     assert words in post(admin_server, path, 400, **body)
-
-
-class UniqueId(ctypes.Structure):
-    _fields_ = (("internal", ctypes.c_byte * 128),)
 
 
 class Tripwire:

@@ -11,6 +11,7 @@ from . import adapters, operations
 router = APIRouter()
 router.include_router(adapters.router)
 
+_ANY_RANK = 2**16  # the default limit is the workers' to apply, when an adapter loads
 _OPERATIONS: dict[str, tuple[type[operations.Operation], Json]] = {  # each with its reply
     "/update_weights_from_disk": (operations.UpdateFromDisk, {"message": "Weights updated"}),
     "/init_weight_transfer_engine": (operations.InitTransfer, {"message": "Group joined"}),
@@ -66,6 +67,7 @@ async def server_info(request: Request) -> Response:
     """The settings that TRL asks for, where vLLM has them."""
     service = service_of(request)
     settings = service.settings
+    lora = {"max_lora_rank": settings.max_lora_rank or _ANY_RANK, "max_loras": settings.max_loras}
     config = {
         "model_config": {
             "dtype": f"torch.{service.info.dtype}",
@@ -77,7 +79,7 @@ async def server_info(request: Request) -> Response:
             "tensor_parallel_size": settings.tensor_parallel_size,
             "data_parallel_size": 1,
         },
-        "lora_config": None,
+        "lora_config": lora if settings.changes_adapters else None,
         "weight_transfer_config": {"backend": operations.default_backend(service)},
     }
     return json_response({"vllm_config": config})
