@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ..config import EngineSettings
 from ..errors import EngineError, InternalError, OverloadedError, RequestError, TailraceError
 from ..kv_cache.manager import CacheManager
-from ..protocol import MAX_STEPS_IN_FLIGHT, NO_TOKEN, Logprobs, Masks, Ready, StepResult
+from ..protocol import MAX_STEPS_IN_FLIGHT, NO_TOKEN, Logprobs, Masks, Proposed, Ready, StepResult
 from ..scheduler.scheduler import FinishReason, Scheduler, Step
 from ..scheduler.sequence import Sequence
 from .control import Control
@@ -61,6 +61,7 @@ class Engine:
         self._suspects = Suspects()
         self._launch_queued = False
         self._masking: asyncio.Handle | None = None  # the rest of a step's masks
+        self._awaits_drafts = False  # of a model, which the last step's masks depend on
         self._depth, self._last_result, self._drafts = STEPS_IN_FLIGHT, 0.0, bool(ready.drafter)
 
     def submit(self, sequences: list[tuple[Sequence, Listener]]) -> None:
@@ -135,7 +136,11 @@ class Engine:
         try:
             while True:
                 try:
-                    self._on_result(await self._workers.next_result())
+                    message = await self._workers.next_result()
+                    if isinstance(message, Proposed):
+                        self._on_drafts(message)
+                    else:
+                        self._on_result(message)
                 except WorkerLostError as loss:
                     await self._recover(loss)
         except EngineError as error:
@@ -150,7 +155,7 @@ class Engine:
 
     def _may_launch(self) -> bool:
         """A step's masks must reach the workers before the next plan does."""
-        if self._masking:
+        if self._masking or self._awaits_drafts:
             return False
         flying = len(self._in_flight)
         if flying < STEPS_IN_FLIGHT:
@@ -170,6 +175,7 @@ class Engine:
             scheduler.isolate(self._suspects.next_to_isolate())
         while self._may_launch() and (step := scheduler.schedule()):
             self._workers.send(step.plan)
+            self._awaits_drafts = step.plan.reports_drafts
             for seq in step.first_admitted:
                 self._count_admission(seq)
             if len(self._in_flight) == 1:
@@ -229,9 +235,17 @@ class Engine:
             self.cancel(seq)
             self._count_finish(seq, listener, finish)
 
+    def _on_drafts(self, proposed: Proposed) -> None:
+        step, self._awaits_drafts = self._in_flight[0], False
+        for index, tokens in proposed.drafts.items():
+            drafts, seq = step.plan.drafts[index], step.sequences[step.plan.sampled[index]]
+            drafts.guess, drafts.guess_start = tokens, len(seq.tokens)
+        self._send_masks(step)
+        self._launch()
+
     def _send_masks(self, step: Step) -> None:
         """A step's masks depend on the tokens of the step before it, so they follow its plan."""
-        if step.plan.awaits_masks:
+        if step.plan.awaits_masks and not self._awaits_drafts:
             self._gather_masks(step, iter(enumerate(step.plan.sampled)), {})
 
     def _gather_masks(
@@ -264,6 +278,7 @@ class Engine:
         """The same act as preemption, for everyone at once."""
         self.recovering, began = True, time.monotonic()
         self.stats.restarts += 1
+        self._awaits_drafts = False
         if self._masking:
             self._masking.cancel()
             self._masking = None

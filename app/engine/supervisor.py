@@ -20,6 +20,7 @@ from ..protocol import (
     Failed,
     Masks,
     Progress,
+    Proposed,
     Ready,
     Start,
     StepPlan,
@@ -92,8 +93,10 @@ class Supervisor:
         self._unanswered += isinstance(message, StepPlan)
         self._ranks.send(message)
 
-    async def next_result(self) -> StepResult:
+    async def next_result(self) -> StepResult | Proposed:
         while not isinstance(message := await self._ranks.inbox.get(), StepResult):
+            if isinstance(message, Proposed):
+                return message
             assert isinstance(message, Done | Failed)
             self._answers.put_nowait(message)
             if isinstance(message, Failed):

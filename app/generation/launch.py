@@ -14,6 +14,7 @@ from ..engine.executors.local import LocalExecutor
 from ..engine.executors.ranks import Executor
 from ..engine.supervisor import Supervisor
 from ..errors import StartupError
+from ..loading.heads import is_draft_head
 from ..loading.hub import fetch_model
 from ..loading.sentence_transformers import read_pooling
 from ..loading.served import fetch_served
@@ -63,7 +64,7 @@ class Launch:
             )
             self._load_workers(self.tokenizer.size)
             self._defaults = Defaults.read(self._folder, self.tokenizer, self._settings)
-            if draft:
+            if draft and not is_draft_head(draft):
                 self._check_tokenizer(draft)
             self._grammars = GrammarCompiler(self.tokenizer, self._defaults.eos_ids)
         except BaseException:

@@ -61,6 +61,7 @@ class Batch:
     history: Tensor | None = None  # every sequence's tokens, by seq_index
     states: Sequence[LayerState] = ()  # for each of the model's `recurrent_layers`
     images: ImageTokens | None = None
+    previous: Tensor | None = None  # for a draft head: the hidden state before each token
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one decoder-only transformer. A ModelSpec makes it any of the families."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,8 @@ from .layers.moe import Moe
 from .layers.norms import load_norm, unit_norm
 from .layers.side_experts import SideExperts
 from .spec import AttentionSpec, DeltaSpec, LayerSpec, MlpSpec, ModelSpec
+
+Tap = Callable[[int, Tensor, Tensor | None], None]  # the layers done so far, x, the residual
 
 
 class Layer:
@@ -78,6 +80,10 @@ class Layer:
         """Its output as one tensor."""
         return self._ops.norm(x, residual, self.followed_by(self._unit))[1]
 
+    def output(self, x: Tensor, residual: Tensor) -> Tensor:
+        """`total`, with the residual left as it is."""
+        return x + residual if self._output is None else self.total(x, residual.clone())
+
     def __call__(
         self,
         x: Tensor,
@@ -127,7 +133,7 @@ class Layer:
 class Decoder(Model):
     def __init__(self, spec: ModelSpec, weights: Weights, max_len: int) -> None:
         names, self.ops = spec.names, weights.ops
-        self._vocabulary = weights.vocabulary(
+        self.vocabulary = weights.vocabulary(
             names.embedding, names.head, spec.vocab_size, spec.hidden_size, spec.tied_head
         )
         self._embedding_scale, self._logit_cap = spec.embedding_scale, spec.logit_cap
@@ -161,11 +167,11 @@ class Decoder(Model):
         return self.final_norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._vocabulary.logits(hidden)
+        logits = self.vocabulary.logits(hidden)
         return self.ops.soft_cap(logits, self._logit_cap) if self._logit_cap else logits
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        x = self._vocabulary.embed(token_ids)
+        x = self.vocabulary.embed(token_ids)
         if self._embedding_scale != 1:
             x = x * self._embedding_scale
         if self._position_embedding is not None:
@@ -178,7 +184,9 @@ class Decoder(Model):
         recurrent = (isinstance(layer.mixer, GatedDeltaNet) for layer in self.layers)
         return [next(states) if has_state else next(caches) for has_state in recurrent]
 
-    def run_layers(self, batch: Batch, count: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def run_layers(
+        self, batch: Batch, count: int, tap: Tap = lambda *_: None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns x, the residual, and the last layer's own embedding if it has one."""
         x, residual = self.embed(batch.token_ids, batch.positions), None
         images = batch.images
@@ -190,12 +198,13 @@ class Decoder(Model):
             ids = batch.token_ids
             ids = ids.masked_fill(images.mask[:, 0], images.stand_in_id) if images else ids
             own = self._layer_embeddings(ids, x)
-        for layer, cache, embedding in zip(
-            self.layers[:count], self.caches(batch), own, strict=False
-        ):
+        tap(0, x, residual)
+        parts = zip(self.layers[:count], self.caches(batch), own, strict=False)
+        for done, (layer, cache, embedding) in enumerate(parts, 1):
             x, residual = layer(x, residual, batch.positions, cache, embedding)
             if images and deepstack:
                 x = torch.where(images.mask, x + deepstack.pop(0), x)
+            tap(done, x, residual)
         return x, residual, own[-1]
 
     def final_norm(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -161,6 +161,18 @@ class LayerEmbeddingSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictionSpec:
+    """A layer for multi-token prediction. Its strings are whole module names."""
+
+    layer: LayerSpec
+    path: str  # of that layer
+    embedding_norm: str
+    state_norm: str
+    merge: str  # from [embedding | hidden state] to the layer's input
+    final_norm: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class TensorNames:
     """Module names outside the layers, without `.weight`."""
 
@@ -187,6 +199,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     layer_embedding: LayerEmbeddingSpec | None = None
+    prediction: PredictionSpec | None = None  # what the family's checkpoints may carry
     overflows_float16: bool = False
 
     @property

@@ -46,8 +46,8 @@ class DraftPolicy:
         self._overall.record(verdict)
 
     def _propose(self, seq: Sequence, start: int, count: int, batch_size: int) -> Drafts | None:
-        if self.drafter.is_model:  # its drafts stay on the device, where no grammar sees them
-            return None if seq.constrained else Drafts(count)
+        if self.drafter.is_model:
+            return Drafts(count)
         index = seq.ngrams = seq.ngrams or NgramIndex()
         index.extend(seq.tokens, INDEXED_PER_STEP // batch_size)
         guess = index.guess(seq.tokens, start + count - len(seq.tokens))

@@ -309,15 +309,19 @@ class Scheduler:
         room = min(self.token_budget, policy.drafter.max_tokens) - sum(plan.counts)
         if room <= 0:
             return
+        admitted = {admission.seq_index for admission in plan.admissions}  # no head has read them
         decoding = {
-            step.sequences[chunk]: index
+            seq: index
             for index, chunk in enumerate(plan.sampled)
-            if plan.counts[chunk] == 1 and plan.starts[chunk] >= step.sequences[chunk].prompt_len
+            if plan.counts[chunk] == 1
+            and plan.starts[chunk] >= (seq := step.sequences[chunk]).prompt_len
+            and seq.seq_index not in admitted
         }
         for seq, drafts in policy.offer(list(decoding), room).items():
             end = seq.computed + seq.unverified_drafts + drafts.count
             if self._allocate(plan, seq, seq.computed - 1, end):
                 plan.drafts[decoding[seq]] = drafts
+                plan.reports_drafts |= seq.constrained and policy.drafter.is_model
                 seq.unverified_drafts += drafts.count
 
     def _verify(self, seq: Sequence, offered: int, verdict: Verdict | None) -> None:

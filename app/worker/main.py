@@ -20,6 +20,7 @@ from ..protocol import (
     Failed,
     FromWorker,
     Masks,
+    Proposed,
     Sampling,
     Start,
     StepPlan,
@@ -46,7 +47,7 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)  # a compiler that we start must not keep it open
         self.inbox: SimpleQueue[ToWorker] = SimpleQueue()
-        self.results: SimpleQueue[Callable[[], StepResult]] = SimpleQueue()
+        self.results: SimpleQueue[Callable[[], StepResult | Proposed]] = SimpleQueue()
         for loop in (self._receive, self._send_results):
             threading.Thread(target=_exit_after, args=(loop,), daemon=True).start()
 
@@ -84,6 +85,8 @@ def _run_steps(channel: Channel, model: "LoadedModel", commands: "Commands", rep
             channel.send(commands(plan))  # no step is in flight, so no result is being sent
             continue
         forward = model.runner.forward(plan)
+        if reports and forward.proposed:
+            channel.results.put(forward.proposed)
         masks = channel.inbox.get() if plan.awaits_masks else Masks({})
         assert isinstance(masks, Masks)
         result = model.runner.sample(forward, masks.allowed)

@@ -96,8 +96,9 @@ def is_out_of_memory(error: Exception) -> bool:
 def run_worst_steps(runner: Runner) -> None:
     """Between them, they launch every kernel."""
     _measure(runner, _worst_plan(runner.limits))
-    if runner.drafter:
-        _measure(runner, worst_drafting_plan(runner.limits, runner.drafter))
+    if drafter := runner.drafter:
+        for _ in range(1 + drafter.lookahead):  # a head reads a step when the next one comes
+            _measure(runner, worst_drafting_plan(runner.limits, drafter))
 
 
 def _measure(runner: Runner, plan: StepPlan) -> tuple[int, int]:

@@ -75,9 +75,9 @@ class PagedModel:
 
         self.buckets = Buckets(limits.tokens, ops.pads_rows and model.is_native)
         self._slot_names = [f"slots{view}" for view in range(len(self._views))]
-        padding = {"cells": 0, "positions": 0} | dict.fromkeys(self._slot_names, -1)
-        padding |= images.padding if images else {}
-        self._graphs = GraphRunner(self._forward, ops, self.buckets, padding)
+        self.padding = {"cells": 0, "positions": 0} | dict.fromkeys(self._slot_names, -1)
+        self.padding |= images.padding if images else {}
+        self._graphs = GraphRunner(self._forward, ops, self.buckets, self.padding)
         self._chunks = Chunks()
         self.allocate_cache(1)  # enough for a trial step
 
@@ -107,6 +107,10 @@ class PagedModel:
         return Prepared(chunks, packings, commits)
 
     def run(self, step: Prepared) -> Tensor:
+        return self._graphs(self.stage(step))
+
+    def stage(self, step: Prepared) -> dict[str, Ints]:
+        """The inputs that `padding` names, for a step that is sure to run."""
         self._chunks, first = step.chunks, step.packings[0]
         inputs = {"cells": self._table.cells(first), "positions": first.spans.positions}
         for name, packing in zip(self._slot_names, step.packings, strict=True):
@@ -115,9 +119,13 @@ class PagedModel:
             inputs |= self._images.stage(step.chunks, first)
         if self.states and step.commits is not None:
             self.states.commit(step.commits)
-        return self._graphs(inputs)
+        return inputs
 
-    def _forward(self, cells: Tensor, positions: Tensor, **inputs: Tensor) -> Tensor:
+    def _forward(self, **inputs: Tensor) -> Tensor:
+        return self.model(self.batch(**inputs))
+
+    def batch(self, cells: Tensor, positions: Tensor, **inputs: Tensor) -> Batch:
+        """The device's side of `stage`."""
         images, rotary = self._images.read(inputs) if self._images else (None, None)
         caches = [
             LayerCache(blocks, inputs[self._slot_names[plan]], self._attentions[plan], rotary)
@@ -133,6 +141,4 @@ class PagedModel:
         take = self._ops.take if self.model.is_native else Tensor.__getitem__
         token_ids = take(history.view(-1), cells)
         cross, chunks = self.cross_attention, self._chunks
-        return self.model(
-            Batch(token_ids, positions, caches, cross, chunks, history, states, images)
-        )
+        return Batch(token_ids, positions, caches, cross, chunks, history, states, images)

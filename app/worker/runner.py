@@ -10,9 +10,10 @@ from torch import Tensor
 from ..kv_cache.groups import Grouping, group_layers, pool_size
 from ..models.base import Model
 from ..models.batch import Chunks
+from ..models.heads.base import TappedDecoder
 from ..models.t5 import T5
 from ..ops.base import Ints, Limits, Ops
-from ..protocol import MAX_DRAFTS, CacheGroup, Drafter, Progress, StepPlan, StepResult
+from ..protocol import MAX_DRAFTS, CacheGroup, Drafter, Progress, Proposed, StepPlan, StepResult
 from ..sharding.group import Group
 from .adapters import Adapters
 from .encoder import Encoder
@@ -20,6 +21,7 @@ from .graphs import Buckets
 from .images import Images
 from .paged_model import PagedModel
 from .sampler import SCORED_TOKENS, Draws, Sampler
+from .speculation.draft_head import HeadProposer
 from .speculation.draft_model import DraftModel
 from .speculation.proposer import Drafted, NgramProposer, Proposer
 from .speculation.verifier import Verifier
@@ -34,6 +36,7 @@ class Forward:
     hidden: Tensor
     bounds: Ints  # of each chunk's hidden states
     drafted: list[Drafted]
+    proposed: Callable[[], Proposed] | None = None  # waits for the drafts, if the plan wants them
 
 
 class Runner:
@@ -49,14 +52,16 @@ class Runner:
         adapters: Adapters | None = None,
         images: Images | None = None,
     ) -> None:
-        """With a `drafter`, drafts come from the `draft_model` or else from the plans."""
+        """With a `drafter`, drafts come from the `draft_model`, the model's head, or the plans."""
         self.ops, self.limits, self.tokenizer_size = ops, limits, tokenizer_size
         self.drafter, self.adapters, self.images = drafter, adapters, images
         self.models = [model, draft_model, images and images.encoder.tower]  # all that has weights
         group, has_encoder = group or Group(), model.has_encoder
         # A draft model shares the block tables, and may have to catch up from any position.
         # Beside states, the blocks that a window has left could hold anything.
-        whole = draft_model or model.recurrent_layers
+        whole = bool(draft_model or model.recurrent_layers)
+        if isinstance(model, TappedDecoder):  # its head needs one table that keeps every token
+            whole |= all(layer.window for layer in model.cached_layers)
         grouping = _group_layers(model, 0 if whole else limits.context, group)
         groups = grouping.groups + [CacheGroup("cross")] * has_encoder
         self.reuses_prefixes = bool(model.cached_layers) and not has_encoder
@@ -75,12 +80,16 @@ class Runner:
         if isinstance(model, T5):
             self.encoder = Encoder(model, self._model, ops, limits, table, adapters)
         self._proposer: Proposer | None = None
-        self._draft_states = None
+        self._draft_states = self._head = None
         if draft_model:
             self._proposer = draft = DraftModel(
                 draft_model, ops, wide, table, draws, tokenizer_size
             )
             self._draft_states = draft.states
+        elif drafter and isinstance(model, TappedDecoder):
+            self._proposer = self._head = HeadProposer(
+                model, ops, limits, table, tokenizer_size, drafter.max_tokens
+            )
         elif drafter:
             self._proposer = NgramProposer(table)
         self._verifier = self._proposer and Verifier(self._proposer, self._model, ops, table)
@@ -109,6 +118,8 @@ class Runner:
             self._proposer.capture_graphs(report)
 
     def forward(self, plan: StepPlan) -> Forward:
+        if self._head:
+            self._head.catch_up(plan)
         if self._model.states:
             self._model.states.update(plan, copies=True)
         if self._draft_states:  # a draft model lags, so its snapshots would be of other tokens
@@ -120,15 +131,18 @@ class Runner:
             self.images.update(plan)
         if self._verifier:
             plan, drafted, step = self._verifier.prepare(plan)
+            proposed = self._verifier.report(drafted) if plan.reports_drafts else None
+            if self._head:
+                self._head.follow(step.chunks, drafted)
         else:
             chunks = Chunks(plan.seq_indices, plan.starts, plan.counts, plan.scored)
-            drafted, step = [], self._model.prepare(chunks)
+            drafted, step, proposed = [], self._model.prepare(chunks), None
         if self.encoder:
             self.encoder.run(plan, step)
         if self.adapters:
             self.adapters.plan_forward(step.packings[0].seq_indices)
         bounds = self._model.model.hidden_bounds(step.chunks, step.packings[0].spans.cu_seqlens)
-        return Forward(plan, self._model.run(step), bounds, drafted)
+        return Forward(plan, self._model.run(step), bounds, drafted, proposed)
 
     def sample(self, step: Forward, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Launch the step's draws. Returns a function that waits for the result."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.speculation.heads import TAPS, Eagle
 from tests.support import tiny
 from tests.support.server import Server, read_events, run_cli, wait_until
 
@@ -28,8 +29,12 @@ def plain(pair):
         yield server
 
 
-@pytest.fixture(scope="module")
-def drafting(pair, speculate):
+@pytest.fixture(scope="module", params=["ngram", "model", "head"])
+def drafting(request, pair, tmp_path_factory):
+    head = Eagle(tiny.tiny_llama(), (1, 3, 5)).save(
+        tmp_path_factory.mktemp("head"), **{TAPS: [1, 3, 5]}
+    )
+    speculate = {"ngram": "ngram", "model": pair[1], "head": head}[request.param]
     with Server(pair[0], "--speculate", speculate) as server:
         yield server
 
@@ -58,11 +63,9 @@ def test_stop_strings_and_several_choices(plain, drafting):
     assert any(choice["finish_reason"] == "stop" for (choices,) in got for choice in choices)
 
 
-def test_grammars(plain, drafting, speculate):
-    # A draft model drafts only for their neighbour.
-    bodies = GRAMMARS if speculate == "ngram" else [*GRAMMARS, {"max_tokens": 160}]
+def test_grammars(plain, drafting):
     with mixed_verdicts(drafting):
-        assert answers(drafting, bodies) == answers(plain, bodies)
+        assert answers(drafting, GRAMMARS) == answers(plain, GRAMMARS)
 
 
 def test_a_stream_outlives_its_worker(plain, drafting):

@@ -7,7 +7,7 @@ from ...loading.model_config import ModelConfig
 from ...loading.rope_config import yarn_gain
 from ...ops.experts import Routing
 from ..positions import read_rope, rope_section
-from ..spec import AttentionSpec, LatentAttentionSpec, ModelSpec
+from ..spec import AttentionSpec, LatentAttentionSpec, ModelSpec, PredictionSpec
 from . import llama, mixtral
 
 _DEFAULTS = {
@@ -78,4 +78,14 @@ def model(
         choice_bias="mlp.gate.e_score_correction_bias",
         shared=shared if shared.size else None,
     )
-    return llama.model(config, mixer, moe).with_dense_layers(dense_layers, mlp)
+    sparse = llama.model(config, mixer, moe)
+    path = sparse.names.layer.format(len(sparse.layers))
+    prediction = PredictionSpec(
+        layer=sparse.layers[-1],
+        path=path,
+        embedding_norm=f"{path}enorm",
+        state_norm=f"{path}hnorm",
+        merge=f"{path}eh_proj",
+        final_norm=f"{path}shared_head.norm",
+    )
+    return replace(sparse.with_dense_layers(dense_layers, mlp), prediction=prediction)

@@ -6,7 +6,7 @@ from ...errors import StartupError
 from ...loading.model_config import ModelConfig
 from ...ops.experts import Routing
 from ...ops.recurrent import DeltaHeads
-from ..spec import DeltaSpec, MlpSpec, ModelSpec, MoeSpec, read_activation
+from ..spec import DeltaSpec, MlpSpec, ModelSpec, MoeSpec, PredictionSpec, read_activation
 from . import llama, mixtral, qwen
 
 _DEFAULTS = {
@@ -55,7 +55,15 @@ def _model(
         replace(layer, mixer=delta) if recurrent else layer
         for layer, recurrent in zip(base.layers, _recurrent(config, len(base.layers)), strict=True)
     ]
-    return replace(base, layers=layers, norm="offset_rms")
+    prediction = PredictionSpec(
+        layer=base.layers[0],
+        path="mtp.layers.0.",
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        state_norm="mtp.pre_fc_norm_hidden",
+        merge="mtp.fc",
+        final_norm="mtp.norm",
+    )
+    return replace(base, layers=layers, norm="offset_rms", prediction=prediction)
 
 
 def _recurrent(config: ModelConfig, count: int) -> list[bool]:

@@ -6,13 +6,16 @@ a step that follows drafts waits for them here, with its plan in hand, and no ro
 
 from collections.abc import Callable
 from functools import cache
+from itertools import islice
 
 import numpy as np
+import torch
 from msgspec import structs
+from torch import Tensor
 
 from ...models.batch import Chunks
 from ...ops.base import Ops
-from ...protocol import StepPlan, StepResult, Verdict
+from ...protocol import Proposed, StepPlan, StepResult, Verdict
 from ..paged_model import PagedModel, Prepared
 from ..sampler import Draws
 from ..tables import TokenTable
@@ -36,15 +39,25 @@ class Verifier:
         prepared, actual = self._propose(*assumed), self._select(plan, self._await_outcomes())
         return prepared if actual == assumed else self._propose(*actual)
 
+    def report(self, drafted: list[Drafted]) -> Callable[[], Proposed]:
+        """Returns a function that waits for the drafts, and not for the step that follows them."""
+        drafts = self._fetch(drafted)
+        done = torch.cuda.current_stream().record_event() if self._table.tokens.is_cuda else None
+
+        def proposed() -> Proposed:
+            if done:
+                done.synchronize()
+            tokens = iter(drafts.tolist())
+            return Proposed({d.index: list(islice(tokens, d.count)) for d in drafted})
+
+        return proposed
+
     def verify(
         self, drafted: list[Drafted], draws: Draws, launch: Callable[[Draws], Pending]
     ) -> Pending:
         """Launch each chunk's own draw, and then one after each draft."""
-        tokens, sampled = self._table.tokens, len(draws.sources)
+        drafts, sampled = self._fetch(drafted), len(draws.sources)  # the draws take their places
         places = [(d, depth) for d in drafted for depth in range(d.count)]
-        cells = [d.seq_index * tokens.shape[1] + d.start + depth for d, depth in places]
-        # Copied now, since the draws take their places.
-        drafts = tokens.view(-1)[self._ops.upload(np.array(cells))].to("cpu", non_blocking=True)
         sources, further = draws.sources.copy(), []
         for d in drafted:
             sources[d.index] -= d.count
@@ -62,6 +75,14 @@ class Verifier:
 
         self._in_flight = drafted, result
         return result
+
+    def _fetch(self, drafted: list[Drafted]) -> Tensor:
+        """Start copying the drafts to the host."""
+        tokens = self._table.tokens
+        firsts = [(d.seq_index * tokens.shape[1] + d.start, d.count) for d in drafted]
+        cells = [first + depth for first, count in firsts for depth in range(count)]
+        picked = tokens.view(-1)[self._ops.upload(np.array(cells, np.int64))]
+        return picked.to("cpu", non_blocking=True)
 
     def _await_outcomes(self) -> dict[int, Outcome]:
         if not self._in_flight:

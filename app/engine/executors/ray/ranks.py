@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from ....errors import StartupError
 from ....loading.fingerprint import Fingerprint, check_unchanged, first_difference
-from ....protocol import NGRAM, Failed, Start, frame
+from ....protocol import MTP, NGRAM, Failed, Start, frame
 from ..ranks import Ranks, describe_exit
 from .folders import ModelFolder
 from .gate import SECRET_BYTES
@@ -131,7 +131,7 @@ class RayRanks(Ranks):
 
         settings = self._start.settings
         folder = await find(self._start.folder)
-        if settings.speculate and settings.speculate != NGRAM:
+        if settings.speculate and settings.speculate not in (NGRAM, MTP):
             settings = dataclasses.replace(settings, speculate=await find(settings.speculate))
         adapters = {name: await find(path) for name, path in self._start.adapters.items()}
         return replace(self._start, folder=folder, settings=settings, adapters=adapters)

@@ -1,0 +1,1 @@
+"""Trained heads that draft tokens from a model's hidden states."""

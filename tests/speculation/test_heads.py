@@ -1,0 +1,182 @@
+"""Trained heads draft what their references do, and change no bit of the output."""
+
+import logging
+import random
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from tailrace.errors import StartupError
+from tests.speculation.heads import TAPS, VOCAB, Eagle, Mtp, logit_errors, watch_drafts
+from tests.speculation.support import assert_mixed_verdicts, generate
+from tests.speculation.test_engine import MIXED, PROMPTS, SAMPLINGS, run_mixed
+from tests.support import hybrids, tiny
+from tests.support.offline import Offline
+from tests.support.variants import VARIANTS, edit_tensors
+
+SAMPLED = SAMPLINGS["sampled"]
+TWO = [(PROMPTS[0], SAMPLED), (PROMPTS[1], {})]
+EAGLES = {  # the head, and further keys of its config
+    "safeailab": ({"taps": (2, 4, 5)}, {}),
+    "model-optimizer": (
+        {"taps": (1, 3, 7), "draft_vocab": 0},
+        {"eagle_config": {TAPS: [0, 2, 6], "use_aux_hidden_state": True}},
+    ),
+    "speculators": (
+        {"taps": (0, 3, 6), "nested": True, "own_embedding": True}
+        | {"flags": ("norm_before_residual", "norm_before_fc")},
+        {TAPS: [0, 3, 6]},
+    ),
+    "speculators-qwen3": (
+        {"taps": (2, 4, 5), "nested": True, "own_embedding": True, "width": 40}
+        | {"qk_norms": True, "window": 9, "flags": ("fc_norm", "norm_output")},
+        {TAPS: None},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    model = tiny.tiny_llama(num_hidden_layers=8)
+    return model, tiny.save(model, tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def plain(llama):
+    return Offline(llama[1])
+
+
+@pytest.fixture(scope="module")
+def eagle(llama, tmp_path_factory):
+    head = Eagle(llama[0], (2, 4, 5))
+    return head, head.save(tmp_path_factory.mktemp("eagle"))
+
+
+def check(reference, drafting, plain, *batches, tokens=12, **ready):
+    """Returns the engine."""
+    rounds = watch_drafts(drafting)
+    outputs, engine = generate(drafting, *batches, tokens=tokens, **ready)
+    assert outputs == generate(plain, *batches, tokens=tokens)[0]
+    assert_mixed_verdicts(engine.stats)
+    assert logit_errors(reference, rounds).max() < 2e-3
+    return engine
+
+
+@pytest.mark.parametrize("layout", EAGLES)
+def test_eagle_layouts(llama, plain, layout, tmp_path):
+    fields, config = EAGLES[layout]
+    head = Eagle(llama[0], **fields)
+    check(head, Offline(llama[1], speculate=head.save(tmp_path, **config)), plain, TWO)
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek-v3", "glm4-moe", "glm4-moe-lite", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
+)
+def test_prediction_layers(name, tmp_path, caplog):
+    """The second batch starts from a cached prefix, which for Qwen has a recurrent state."""
+    head = Mtp(name, tmp_path)
+    with caplog.at_level(logging.INFO, "tailrace"):
+        drafting = Offline(tmp_path, speculate="mtp")
+        assert "--speculate mtp" not in caplog.text
+        plain = Offline(tmp_path)
+        assert "prediction layer is unused; --speculate mtp" in caplog.text
+    engine = check(head, drafting, plain, TWO, [(PROMPTS[0] + [5], SAMPLED)], tokens=8)
+    assert engine.stats.prefix_hits > 0
+
+
+@pytest.mark.parametrize("windows", [(0, 21), (21, 21)], ids=["some", "all"])
+def test_beside_windows_and_output_norms(windows, tmp_path):
+    types = ["sliding_attention" if window else "full_attention" for window in windows] * 2
+    changes = {"num_hidden_layers": 4, "layer_types": types}
+    model = tiny.random_model("gemma2", **VARIANTS["gemma2"].config | changes)
+    head, folder = Eagle(model, (1, 2, 3), nested=True), tiny.save(model, tmp_path / "model")
+    drafting = Offline(folder, speculate=head.save(tmp_path / "head", **{TAPS: [1, 2, 3]}))
+    batches = [(PROMPTS[2], SAMPLED)], [(PROMPTS[2] + [5], SAMPLED)]
+    assert check(head, drafting, Offline(folder), *batches, token_budget=16).stats.prefix_hits > 0
+
+
+def test_prefixes_that_part_where_a_block_ends(llama, eagle, plain):
+    """The head's last entry in a block depends on the first token of the next."""
+    drafting = Offline(llama[1], speculate=eagle[1])
+    size = drafting.ready.block_size
+    common = PROMPTS[2][: 2 * size]
+    first, parted, longer = ((common + end, SAMPLED) for end in ([1, 2], [3, 2], [1, 4]))
+    (answer,), _ = generate(plain, [first], tokens=size + 4)
+    sequel = first[0] + answer.tokens, SAMPLED
+    batches = [first, parted], [longer, parted], [sequel]
+    engine = check(eagle[0], drafting, plain, *batches, tokens=size + 4)
+    assert engine.stats.prefix_hits == (1 + 2 + 2 + 3) * size
+
+
+def test_preemption_small_steps_and_steps_without_drafts(llama, eagle, plain):
+    drafting, pauses = Offline(llama[1], speculate=eagle[1]), random.Random(0)
+    forward = drafting.runner.forward
+    drafting.runner.forward = lambda plan: forward(
+        replace(plan, drafts={}) if pauses.random() < 0.4 else plan
+    )
+    sizes = {"num_blocks": 160 // drafting.ready.block_size, "token_budget": 11}
+    assert check(eagle[0], drafting, plain, MIXED, tokens=40, **sizes).scheduler.preemptions > 0
+
+
+def test_it_backs_off_from_a_head_that_is_always_wrong(llama, eagle):
+    drafting = Offline(llama[1], speculate=eagle[1])
+    drafting.run([PROMPTS[0]], 200)
+    assert 0 < drafting.engine.stats.draft_tokens < 30
+
+
+def run_watched(offline):
+    rounds = watch_drafts(offline)
+    return *run_mixed(offline), [(text, drafts, got.numpy()) for text, drafts, got in rounds[::8]]
+
+
+def test_two_ranks(llama, eagle, pool, tmp_path):
+    for folder, head, speculate in (llama[1], *eagle), (tmp_path, Mtp("glm4-moe", tmp_path), "mtp"):
+        (wanted, _), _ = pool.run(2, run_mixed, folder)
+        ranks = pool.run(2, run_watched, folder, speculate=speculate)
+        for outputs, stats, _ in ranks:
+            assert outputs == wanted
+            assert_mixed_verdicts(stats)
+        rounds = [(text, drafts, torch.from_numpy(got)) for text, drafts, got in ranks[1][2]]
+        assert logit_errors(head, rounds).max() < 2e-3
+
+
+def without(name):
+    return lambda tensors: {n: t for n, t in tensors.items() if name not in n}
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "message"),
+    [
+        ({"target_hidden_size": 64}, dict, "hidden_size of 64, and this one has 48"),
+        ({TAPS: [2, 16, 29]}, dict, rf"{TAPS} are \[2, 16, 29\], which do not fit a model of 8"),
+        ({TAPS: [2, 4]}, dict, r"fc.weight has shape \[48, 144\]"),
+        ({TAPS: "2"}, dict, f"sets {TAPS} to '2'"),
+        ({"speculators_model_type": "dflash"}, dict, "speculators_model_type to 'dflash'"),
+        ({"eagle_config": {"use_last_layernorm": False}}, dict, "use_last_layernorm to False"),
+        ({"draft_vocab_size": 99}, dict, "lm_head.weight has shape"),
+        ({}, without("hidden_norm"), "no EAGLE-3 head"),
+        ({}, without("d2t"), "lacks the tensor d2t"),
+        ({}, lambda ts: ts | {"d2t": ts["d2t"] + VOCAB}, "d2t must lead to rising token ids"),
+        ({}, lambda ts: ts | {"t2d": ~ts["t2d"]}, "d2t and t2d name different tokens"),
+        ({}, lambda ts: ts | {"mask_hidden": torch.ones(3)}, "no use for the tensor mask_hidden"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(llama, config, change, message, tmp_path):
+    Eagle(llama[0], (2, 4, 5), nested=True).save(tmp_path, **config)
+    edit_tensors(tmp_path, change)
+    with pytest.raises(StartupError, match=f"head in {tmp_path} is unusable: .*{message}"):
+        Offline(llama[1], speculate=str(tmp_path))
+
+
+def test_a_head_for_another_vocabulary_is_refused(llama, tmp_path):
+    head = Eagle(llama[0], (2, 4, 5)).save(tmp_path, vocab_size=151936)
+    with pytest.raises(StartupError, match="vocab_size of 151936, and this one has 267"):
+        Offline(llama[1], speculate=head)
+
+
+def test_mtp_needs_a_prediction_layer(llama, tmp_path):
+    hybrids.save_hybrid("qwen3_next", tmp_path)
+    for folder, message in (llama[1], "only from Qwen3.5"), (tmp_path, "lacks mtp.pre_fc_norm"):
+        with pytest.raises(StartupError, match=message):
+            Offline(folder, speculate="mtp")
