@@ -23,9 +23,10 @@ class Worker:
     """Each cache slot holds its group and the whole history that it stands for, so a block that is
     stale, unwritten or wrongly shared shows as soon as it is read."""
 
-    def __init__(self, groups, block_size, rng):
+    def __init__(self, groups, block_size, rng, has_head=False):
         self.groups, self.block_size, self.rng = groups, block_size, rng
         self.slots, self.sequences = {}, {}
+        self.head_slots = {} if has_head else None
         self.accepted = {}  # by seq_index, in the last step
         self.replayed = {}  # the same, in the sequence's own last step
 
@@ -65,7 +66,22 @@ class Worker:
             self.accepted[seq_index] = self.replayed[seq_index] = len(further)
             if drafted.get(index):
                 result.verdicts[index] = Verdict(drafted[index], further, [None] * len(further))
+        if self.head_slots is not None:
+            self.feed_head(chunks)
         return result
+
+    def feed_head(self, chunks):
+        """A head's slot stands for the next token too. After a rejected draft it holds rubbish."""
+        read = []
+        for seq_index, salt, start, count in chunks:
+            _, tokens, table = self.sequences[seq_index]
+            for at in range(start + count):
+                slot = table[0, at // self.block_size], at % self.block_size
+                content = (salt, tokens[: at + 2]) if at + 1 < len(tokens) else None
+                read.append((slot, content))
+                if at >= start:
+                    self.head_slots[slot] = content
+        assert all(self.head_slots[slot] == content for slot, content in read)
 
     def attend(self, plan, chunks):
         admitted, written, read = {a.seq_index for a in plan.admissions}, [], []

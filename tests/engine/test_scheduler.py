@@ -47,13 +47,14 @@ def simulate(seed, speculate, recurrent=False):
     encoded, block_size = rng.random() < 0.2 and not (speculate or recurrent), rng.choice([1, 2, 4])
     num_blocks, max_seqs = rng.randint(4, 30), rng.randint(1, 6)
     budget = 24 if encoded else rng.randint(1, 20)
-    drafter = speculate and Drafter(speculate == "model", 16, rng.randint(20, 40), 0.01, 0, 0, 0)
-    groups = group_layers([0] if encoded else rng.choice(WINDOWS)).groups
+    has_head = speculate == "head"
+    drafter = speculate and Drafter(speculate != "ngram", 16, rng.randint(20, 40), 0.01, 0, 0, 0)
+    groups = group_layers([0] if encoded else rng.choice(WINDOWS) + [0] * has_head).groups
     groups += [CacheGroup("cross")] * encoded
     if recurrent:
         groups.append(CacheGroup("state", blocks=rng.randint(1, 3)))
         num_blocks *= rng.randint(1, 3)
-    cache = CacheManager(num_blocks, block_size, not encoded, groups)
+    cache = CacheManager(num_blocks, block_size, not encoded, groups, has_head)
     token_tile, depth = 1 + seed % 3, 2 if drafter else 2 + seed % 2
     scheduler, counted = Scheduler(cache, max_seqs, budget, drafter, token_tile), Counter()
     room = max(
@@ -61,7 +62,12 @@ def simulate(seed, speculate, recurrent=False):
         for length in range(37)
         if peak_blocks(groups, block_size, length, length, budget) <= cache.pool.size
     )
-    worker, results, arrivals, cancelled = Worker(groups, block_size, rng), deque(), [], set()
+    worker, results, arrivals, cancelled = (
+        Worker(groups, block_size, rng, has_head),
+        deque(),
+        [],
+        set(),
+    )
     has_choices = seed % 4 == 0
     while len(arrivals) < 40 or results or scheduler.running or scheduler.waiting:
         while len(arrivals) < 40 and rng.random() < 0.4:
@@ -73,7 +79,7 @@ def simulate(seed, speculate, recurrent=False):
             cancelled.add(victim := live.pop(rng.randrange(len(live))))
             scheduler.finish(victim)
         if rng.random() < 0.01:  # the workers are lost, with their cache and the steps in flight
-            worker, results = Worker(groups, block_size, rng), deque()
+            worker, results = Worker(groups, block_size, rng, has_head), deque()
             scheduler.start_over()
 
         while len(results) < depth and (step := scheduler.schedule()):
@@ -118,14 +124,14 @@ def test_every_sequence_gets_its_tokens_and_no_block_leaks(first_seed):
     assert min(counted[name] for name in ("hits", "hits in windows", "left a window")) > 500
 
 
-@pytest.mark.parametrize("speculate", ["ngram", "model"])
+@pytest.mark.parametrize("speculate", ["ngram", "model", "head"])
 def test_drafts_change_no_token_and_leak_no_block(speculate):
     counted = sum((simulate(seed, speculate) for seed in range(150)), Counter())
     assert min(counted[name] for name in ("accepted", "rejected", "after drafts", "hits")) > 500
     assert counted["preempted with drafts"] > 10
 
 
-@pytest.mark.parametrize("speculate", [None, "ngram", "model"])
+@pytest.mark.parametrize("speculate", [None, "ngram", "model", "head"])
 def test_no_state_is_read_that_other_tokens_went_into(speculate):
     counted = sum((simulate(seed, speculate, recurrent=True) for seed in range(120)), Counter())
     assert min(counted[name] for name in ("hits", "hits in windows", "paused")) > 500
