@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.base import Ops
+from ...ops.base import Attention, Ops, Scoring, Spans
 from ...ops.lora import AdaptedLinear
 from ...sharding.layers import Linear, ParallelVocabulary
 from ..base import Model
@@ -51,12 +51,9 @@ class DraftHead(Model):
 
     def fill_cache(self, batch: Batch) -> None:
         """Keys and values follow from the inputs alone, so attention and the MLP are left out."""
-        heads = self.cached_layers[0].heads
-
-        def skip_attention(queries: Tensor, *_: Any) -> Tensor:
-            return queries.new_empty(len(queries), heads.query * heads.value_dim)
-
-        self._attend(batch, batch.caches[0]._replace(attention=skip_attention))
+        cache = batch.caches[0]
+        skipped = _NoAttention(self._ops, cache.attention.heads, cache.attention.limits, True)
+        self._attend(batch, cache._replace(attention=skipped))
 
     def _attend(self, batch: Batch, cache: Any) -> tuple[Tensor, Tensor]:
         assert batch.previous is not None
@@ -90,6 +87,15 @@ class TappedDecoder(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._decoder.logits(hidden)
+
+
+class _NoAttention(Attention):
+    def plan(self, spans: Spans) -> None: ...
+
+    def __call__(
+        self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
+    ) -> Tensor:
+        return queries.new_empty(len(queries), self.heads.query * self.heads.value_dim)
 
 
 def _without_adapters(linear: Linear) -> Linear:
