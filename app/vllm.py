@@ -184,7 +184,12 @@ class LLM:
         self._service, self._call = inner._background.service, inner._background.call
         self._seeds, self._ids = random.Random(seed or 0), itertools.count()
         self._lora_names: dict[LoRARequest, str] = {}
-        self.close = inner.close
+        self.close, self.sleep, self.wake_up = inner.close, inner.sleep, inner.wake_up
+        self.update_weights_from_disk = inner.update_weights_from_disk
+
+    def reset_prefix_cache(self) -> bool:
+        self._llm.reset_prefix_cache()
+        return True
 
     def get_tokenizer(self) -> Any:
         from transformers import AutoTokenizer  # takes seconds

@@ -1,5 +1,6 @@
 """Scripts for vLLM's offline API, with only the import changed."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -106,6 +107,33 @@ def test_lora_requests(llm, tiny_model, tmp_path):
         wanted = [peft_tokens(model, prompt) for model in (adapted, tiny_model)]
         assert [out.outputs[0].token_ids for out in outputs] == wanted
         request = dataclasses.replace(request, load_inplace=True)
+
+
+def test_an_adapter_outlasts_new_weights_and_sleep(llm, tiny_model, tiny_folder, tmp_path):
+    prompt, request = [5, 6, 7], LoRARequest("kept", 2, str(tmp_path / "adapter"))
+    trained = copy.deepcopy(tiny_model)
+    trained.model.embed_tokens.weight.data *= -1
+    old, new = (
+        save_adapter(each, request.lora_path, **STYLES[0]) for each in (tiny_model, trained)
+    )
+    tiny.edit_json(
+        tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(tiny_folder)
+    )
+
+    def tokens():
+        return llm.generate(prompt, GREEDY, lora_request=request)[0].outputs[0].token_ids
+
+    assert tokens() == peft_tokens(old, prompt)
+    llm.update_weights_from_disk(tiny.save(trained, tmp_path / "trained"))
+    llm.sleep(level=2)
+    llm.wake_up()
+    assert llm.reset_prefix_cache()
+    assert tokens() == peft_tokens(new, prompt) != peft_tokens(old, prompt)
+    assert (
+        llm.generate(prompt, SamplingParams(top_k=1, logprobs=0))[0].outputs[0].cumulative_logprob
+        == 0
+    )
+    llm.update_weights_from_disk(tiny_folder)
 
 
 def test_keywords_become_settings():
