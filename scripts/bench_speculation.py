@@ -2,10 +2,12 @@
 
     python scripts/bench_speculation.py text
     python scripts/bench_speculation.py steps MODEL DRAFT_MODEL
+    python scripts/bench_speculation.py head MODEL HEAD
 
 `text` gives acceptance and speed-up on real weights and real text. `steps` gives the cost of a
 step that verifies drafts, and the loss when drafts are never accepted; it is meant for random
-checkpoints, and needs no network. Further flags go to `tailrace serve`.
+checkpoints, and needs no network. `head` does the same for `mtp` or an EAGLE-3 head, with three
+drafts in every step, on three servers at once. Further flags go to `tailrace serve`.
 """
 
 import argparse
@@ -13,8 +15,10 @@ import json
 import random
 import re
 import statistics
+import sys
 import urllib.request
-from contextlib import AbstractContextManager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +71,15 @@ class Run:
     @property
     def steps(self) -> float:
         return self.decoded - self.accepted
+
+
+def always_drafting(depth: int) -> list[str]:
+    """`tailrace serve`, with a scheduler that neither backs off nor goes deeper."""
+    code = (
+        "from tailrace.main import main; from tailrace.scheduler.drafting import DraftPolicy; "
+        f"DraftPolicy._best_depth = lambda *_: {depth}; main()"
+    )
+    return [sys.executable, "-c", code, "serve"]
 
 
 def counters(server: Server) -> list[float]:
@@ -189,16 +202,50 @@ def step_costs(settings: argparse.Namespace, flags: list[str]) -> None:
             report(f"{speculate}, {name}", plain[name], drafting)
 
 
+def head_costs(settings: argparse.Namespace, flags: list[str]) -> None:
+    """Nothing steers the draws, since a step costs the same however many drafts stand."""
+    common, head = (
+        [settings.model, "--kv-cache-tokens", "8192", *flags],
+        ["--speculate", settings.head],
+    )
+    commands = [TAILRACE + common, always_drafting(3) + common + head, TAILRACE + common + head]
+    samplings = {
+        "greedy": {"temperature": 0},
+        "sampled": {"temperature": 1},
+        "sampled with top-p": {"temperature": 0.8, "top_p": 0.95},
+    }
+
+    def compare(name: str, plain: Server, drafting: Server, sampling: Body) -> None:
+        pairs = []
+        for seed in range(settings.rounds):
+            prompt = random.Random(f"{name}{seed}").choices(range(256), k=settings.prompt_tokens)
+            body = sampling | {"prompt": prompt, "max_tokens": settings.tokens, "ignore_eos": True}
+            pairs.append((run(plain, [body]), run(drafting, [body])))
+        report(name, [off for off, _ in pairs], [on for _, on in pairs])
+
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        servers = list(pool.map(stack.enter_context, map(running, commands)))
+        for server in servers:
+            run(server, [{"prompt": [0], "max_tokens": 32, "ignore_eos": True}])
+        plain, pinned, free = servers
+        for name, sampling in samplings.items():
+            compare(f"three drafts in every step, {name}", plain, pinned, sampling)
+        compare("free to back off, greedy", plain, free, samplings["greedy"])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     modes = parser.add_subparsers(required=True)
-    text, steps = (modes.add_parser(name, allow_abbrev=False) for name in ("text", "steps"))
+    text, steps, head = (
+        modes.add_parser(name, allow_abbrev=False) for name in ("text", "steps", "head")
+    )
     text.set_defaults(main=real_text)
     text.add_argument("--rounds", type=int, default=5)
-    steps.set_defaults(main=step_costs)
-    steps.add_argument("model")
-    steps.add_argument("draft_model")
-    for name, default in {"rounds": 3, "tokens": 256, "prompt-tokens": 512}.items():
-        steps.add_argument(f"--{name}", type=int, default=default)
+    for mode, main, drafter in (steps, step_costs, "draft_model"), (head, head_costs, "head"):
+        mode.set_defaults(main=main)
+        mode.add_argument("model")
+        mode.add_argument(drafter)
+        for name, default in {"rounds": 3, "tokens": 256, "prompt-tokens": 512}.items():
+            mode.add_argument(f"--{name}", type=int, default=default)
     settings, flags = parser.parse_known_args()
     settings.main(settings, flags)
