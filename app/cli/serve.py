@@ -1,6 +1,7 @@
 """`tailrace serve`."""
 
 import dataclasses
+import logging
 import signal
 import socket
 import sys
@@ -11,6 +12,8 @@ import typer
 from ..config import EngineSettings, ServerSettings, keys_from_environment
 from ..errors import StartupError
 from .flags import with_settings
+
+log = logging.getLogger(__name__)
 
 
 @with_settings
@@ -33,7 +36,8 @@ def serve(
     import uvloop
 
     server = dataclasses.replace(server, api_key=server.api_key or keys_from_environment())
-    if not engine.enable_admin:  # vLLM's lines have the flag, but no route could use its room
+    if engine.enable_lora and not engine.enable_admin:  # no route could use the room
+        log.info("--enable-lora has no effect without --enable-admin, which loads adapters later.")
         engine = dataclasses.replace(engine, enable_lora=False)
     if not (chosen := model_id or model):
         raise StartupError(

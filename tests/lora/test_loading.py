@@ -10,6 +10,8 @@ from tailrace.protocol import DropAdapter, LoadAdapter
 from tests.lora.support import STYLES, crowd, save_adapter
 from tests.lora.test_engine import TARGETS
 from tests.lora.test_server import TEXT, peft_tokens
+from tests.speculation.heads import Eagle
+from tests.speculation.support import generate
 from tests.support import tiny
 from tests.support.hybrids import save_hybrid
 from tests.support.offline import Offline
@@ -136,3 +138,17 @@ def test_a_stream_keeps_its_adapter_through_a_change_and_a_crash(server, adapter
     assert post(server, "load", "s", folder).is_success
     assert follow() == follow(change_and_crash)
     assert answer(server, "s")[0] == peft_tokens(model, PROMPT)
+
+
+def test_beside_a_draft_head(tmp_path):
+    """The head shares the embedding and the head, which have room for adapters."""
+    model = tiny.tiny_llama(num_hidden_layers=8)
+    folder, head = tiny.save(model, tmp_path / "model"), tmp_path / "head"
+    head.mkdir()
+    Eagle(model, (2, 4, 5)).save(head)
+    save_adapter(model, tmp_path / "adapter", **STYLES[2])
+    wanted, _ = generate(Offline(folder, adapters=[tmp_path / "adapter"]), crowd(1), tokens=12)
+    engine = Offline(folder, enable_lora=True, speculate=str(head))
+    load(engine, 0, tmp_path / "adapter")
+    assert generate(engine, crowd(1), tokens=12)[0] == wanted
+    assert engine.engine.stats.draft_tokens
