@@ -2,10 +2,12 @@
 
 import asyncio
 import multiprocessing
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
+import cloudpickle
 import torch
 from msgspec.structs import replace
 
@@ -128,7 +130,7 @@ class RankPool:
         with tempfile.TemporaryDirectory() as scratch:
             settings |= {"tensor_parallel_size": ranks, "rendezvous": f"{scratch}/rendezvous"}
             futures = [
-                process.submit(_as_rank, function, folder, rank, settings)
+                process.submit(_as_rank, _by_value(function), folder, rank, settings)
                 for rank, process in enumerate(self._processes[:ranks])
             ]
             return [future.result(300) for future in futures]
@@ -138,9 +140,17 @@ class RankPool:
             process.shutdown(cancel_futures=True)
 
 
-def _as_rank(function, folder, rank, settings):
+def _by_value(function):
+    """Else each rank would import the test's module, and with it libraries that take seconds."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tests.") and ".test_" in name:
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(function)
+
+
+def _as_rank(pickled, folder, rank, settings):
     try:
-        return function(Offline(folder, rank, **settings))
+        return cloudpickle.loads(pickled)(Offline(folder, rank, **settings))
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
