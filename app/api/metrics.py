@@ -32,7 +32,7 @@ class _EngineCollector(Collector):
         scheduler, stats = self._engine.scheduler, self._engine.stats
         gauge, counter, histogram = self._gauge, self._counter, self._histogram
         yield gauge("num_requests_running", "Sequences in the batch.", len(scheduler.running))
-        yield gauge("num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting))
+        yield gauge("num_requests_waiting", "Sequences in the queue.", self._engine.waiting)
         yield gauge("num_requests_open", "Requests not yet fully answered.", stats.open_requests)
         yield gauge("kv_cache_usage_perc", "Share of blocks in use.", scheduler.cache.usage)
         yield counter("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens)
