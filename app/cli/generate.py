@@ -41,7 +41,7 @@ def generate(
     *,
     engine: EngineSettings,
 ) -> None:
-    """Stream the continuation of PROMPT, or answer a file of requests."""
+    """Continue PROMPT, or answer a file of requests."""
     fields = {
         "max_tokens": max_tokens,
         "temperature": temperature,

@@ -136,7 +136,8 @@ def _explain(error: Exception, revision: str | None) -> str:
             return f"has no revision {revision}; check --revision"
         case errors.RepositoryNotFoundError():
             return "is not a folder and not on the hub: check the spelling, or set HF_TOKEN"
+    cause = redacted(error).removesuffix(".").removesuffix(": None")  # the hub gave no reason
     return (
-        f"is not a folder or in the cache, and could not be downloaded ({redacted(error)}): "
+        f"is not a folder or in the cache, and could not be downloaded ({cause}): "
         "check the spelling, HF_TOKEN and the connection"
     )
