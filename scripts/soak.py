@@ -79,7 +79,8 @@ class Soak:
     async def descriptors_at_rest(self) -> int:
         await asyncio.sleep(0.5)  # for closed connections to be noticed
         front = self.server.process
-        sandboxes = len(front.children()) - len(self.server.workers)  # each is kept, with two pipes
+        # Each is kept, with two pipes.
+        sandboxes = sum("tailrace.text.sandbox" in child.cmdline() for child in front.children())
         return int(front.num_fds()) - 2 * min(sandboxes, MAX_SANDBOXES)
 
     async def client(self, session: aiohttp.ClientSession, rng: random.Random) -> None:

@@ -71,7 +71,12 @@ class Node:
 
     @property
     def workers(self):
-        return self.processes("tailrace.worker.main import")
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.name() == "tailrace-worker":
+                    found.append(process)
+        return found
 
     def vanish(self):
         """As when the power fails: its peers get no word."""
