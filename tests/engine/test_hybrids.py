@@ -14,6 +14,7 @@ from tailrace.ops.reference import ReferenceOps
 from tailrace.quantizer.dataset import read_pieces
 from tailrace.text.tokenizer import Tokenizer
 from tailrace.worker import startup
+from tests.models.test_families import in_few_steps, together_and_apart
 from tests.quant import foreign
 from tests.quant.test_formats import PROMPT, answer, assert_matches
 from tests.quant.test_quantizer import SMALL, perplexity
@@ -55,19 +56,17 @@ def folders(tmp_path_factory):
     return {name: tiny.save(each, folder / name) for name, each in models.items()}
 
 
-def together_and_apart(engine):
-    """The second run has other neighbours and other chunks, and too small a cache for them."""
-    together = engine.run(PROMPTS, 12, score=True)
-    return together, engine.reset(budget=50, blocks=43).run(PROMPTS[::-1], 12, score=True)[::-1]
-
-
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [(name, ranks) for name in HYBRIDS for ranks in ((1,) if "text" in name else (1, 2, 3))],
 )
 def test_logprobs_match_transformers_and_repeat(pool, tmp_path, name, ranks):
     model = save_hybrid(name, tmp_path)
-    (outputs, again), *others = pool.run(ranks, together_and_apart, tmp_path)
+    (outputs, again), *others = (
+        pool.run(ranks, in_few_steps, tmp_path)
+        if ranks > 1
+        else [together_and_apart(Offline(tmp_path))]
+    )
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         assert logprob_errors(model, prompt, output).max() < 1e-3
     assert again == outputs

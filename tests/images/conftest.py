@@ -6,6 +6,7 @@ from tailrace.config import EngineSettings
 from tailrace.loading.hub import fetch_model
 from tests.images.support import web_server
 from tests.support.server import Server
+from tests.vision.support import TEMPLATE, save_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +18,20 @@ def listed():
 @pytest.fixture(scope="session")
 def unlisted():
     with web_server("127.0.0.2") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm_folder(tmp_path_factory):
+    """For what needs no real weights: SmolVLM takes seconds for each image."""
+    folder = save_checkpoint("qwen3_vl", tmp_path_factory.mktemp("qwen3_vl")).folder
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tiny_vlm_folder):
+    with Server(tiny_vlm_folder) as server:
         yield server
 
 

@@ -14,7 +14,9 @@ from PIL import Image, ImageDraw
 def drawn(colour="red", size=(96, 64), shape="ellipse"):
     image = Image.new("RGB", size, "white")
     side = min(size)
-    getattr(ImageDraw.Draw(image), shape)([side // 8] * 2 + [side * 7 // 8] * 2, fill=colour)
+    low, high = side // 8, side * 7 // 8
+    corners = [low, high, side // 2, low] if shape == "polygon" else [low, low]
+    getattr(ImageDraw.Draw(image), shape)([*corners, high, high], fill=colour)
     return image
 
 

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from tests.clients import test_playground
 from tests.clients.test_playground import finished_text, send
-from tests.images.support import drawn, encoded
+from tests.images.support import drawn, encoded, part, user
 
 browser, page = test_playground.browser, test_playground.page
 
@@ -27,8 +27,8 @@ def drop(page, file, kind="image/png"):
     page.dispatch_event("#transcript", "drop", {"dataTransfer": transfer})
 
 
-def test_pasted_and_dropped_images_are_seen_and_kept(page, smolvlm):
-    page.goto(smolvlm.url)
+def test_pasted_and_dropped_images_are_seen_and_kept(page, tiny_vlm):
+    page.goto(tiny_vlm.url)
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Max tokens").fill("8")
     waiting = page.locator("#images img")
@@ -37,8 +37,10 @@ def test_pasted_and_dropped_images_are_seen_and_kept(page, smolvlm):
     paste(page, drawn("red"))
     expect(waiting).to_have_count(2)
     page.get_by_role("button", name="Remove image 1").click()
-    send(page, "What color is the circle?")
-    assert "red" in finished_text(page).lower()
+    send(page, "What is this?")
+    asked = [user(part(drawn("red")), "What is this?")]
+    wanted = tiny_vlm.chat(asked, temperature=0, max_tokens=8)["message"]["content"]
+    assert finished_text(page) == wanted
     expect(waiting).to_have_count(0)
 
     page.reload()

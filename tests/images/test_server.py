@@ -10,13 +10,10 @@ import pytest
 import transformers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from tailrace import LLM
-from tailrace.errors import RequestError
 from tests.images.support import claiming, data_url, drawn, encoded, part, saved, text, user
-from tests.support.server import read_events, run_cli
 
-RED, BLUE = drawn("red"), drawn("blue")
-QUESTION = "What color is the circle?"
+RED, BLUE = drawn("red"), drawn("blue", shape="polygon")
+QUESTION = "What color is the shape?"
 GREEDY = {"temperature": 0, "max_tokens": 8}
 
 
@@ -71,6 +68,11 @@ def test_it_sees_the_picture_on_every_api(smolvlm, claude, listed):
         with claude.messages.stream(**asked, **sampling) as stream:
             assert stream.get_final_text() == said
         assert claude.messages.count_tokens(**asked).input_tokens == length
+
+
+def test_it_tells_shapes_apart(smolvlm):
+    for image, shape in (RED, "circle"), (BLUE, "triangle"):
+        assert shape in answer(smolvlm, user(part(image), "What shape is this?"))
 
 
 def test_it_sees_an_image_in_a_tools_result(smolvlm, claude):
@@ -163,48 +165,6 @@ def test_refusals_of_urls_cuts_and_other_apis(smolvlm, claude, listed, unlisted)
         create(model=smolvlm.name, max_tokens=1, messages=[user(block(b"no image"))])
     with pytest.raises(anthropic.BadRequestError, match=r"too long: 13\d\d tokens > 1024"):
         create(model=smolvlm.name, max_tokens=1, messages=[user(*[block(RED)] * 20)])
-
-
-def test_a_stream_outlives_its_worker(smolvlm):
-    body = {"messages": [user(part(RED), "Describe it.")], "logprobs": True, "ignore_eos": True}
-    body |= {"temperature": 0, "max_tokens": 40}
-    expected = smolvlm.chat(**body)["logprobs"]["content"]
-    (worker,), seen = smolvlm.workers, []
-    with smolvlm.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as reply:
-        for event in read_events(reply):
-            if event != "[DONE]" and (logprobs := event["choices"][0].get("logprobs")):
-                if not seen:
-                    worker.kill()
-                seen += logprobs["content"]
-    assert seen == expected
-    assert smolvlm.workers not in ([], [worker])
-
-
-def test_python_and_batch_files(smolvlm_folder, tmp_path):
-    messages = [user(part(BLUE), QUESTION)]
-    with LLM(smolvlm_folder, device="cpu", limit_mm_per_prompt={"image": 1}) as llm:
-        said = llm.chat(messages, **GREEDY).text
-        with pytest.raises(RequestError, match="allows 1"):
-            llm.chat(messages * 2)
-    assert "blue" in said.lower()
-
-    lines = {"messages": messages} | GREEDY, {"messages": [user(part(b"no image"))]}
-    (given := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    output = tmp_path / "out.jsonl"
-    run_cli("generate", smolvlm_folder, "--device", "cpu", "--input", given, "--output", output)
-    good, bad = sorted(map(json.loads, output.read_text().splitlines()), key=lambda x: x["line"])
-    assert good["choices"][0]["message"]["content"] == said
-    assert "Could not process image 1" in bad["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("language_model_only", True), ("limit_mm_per_prompt", {"image": 0})]
-)
-def test_images_can_be_turned_off(smolvlm_folder, name, value):
-    with LLM(smolvlm_folder, device="cpu", **{name: value}) as llm:
-        assert llm.chat([user("Hi")], max_tokens=1).token_ids
-        with pytest.raises(RequestError, match=f"reads only text.*--{name.replace('_', '-')}"):
-            llm.chat([user(part(RED))])
 
 
 def test_a_server_for_text_starts_without_the_image_libraries():

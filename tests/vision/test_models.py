@@ -6,22 +6,17 @@ import shutil
 from functools import partial
 
 import peft
-import PIL.Image
-import PIL.ImageDraw
 import pytest
 import torch
-import transformers
 
-from tailrace.config import EngineSettings
 from tailrace.errors import RequestError, StartupError
-from tailrace.loading.hub import fetch_model
 from tailrace.protocol import Sampling
 from tailrace.scheduler.sequence import Sequence
 from tailrace.vision.families import read_processor
 from tests.support import tiny
 from tests.support.offline import Offline
 from tests.support.variants import edit_tensors
-from tests.vision.support import Saved, picture, save_checkpoint
+from tests.vision.support import picture, save_checkpoint
 
 TEXT = "Look at this one, and tell me: {} and then {}, what differs between the two of them?"
 IMAGES = [picture(0), picture(1, (30, 90))]
@@ -228,26 +223,3 @@ def test_an_adapter_is_applied_unless_it_changes_the_tower(tmp_path, trains_towe
         request = saved.request(TEXT, IMAGES, adapter=0)
         output = _score(request, Offline(saved.folder, adapters=[adapter], **SMALL))
         assert errors(saved, TEXT, IMAGES, request[0], output).max() < 3e-4
-
-
-def test_smolvlm_describes_what_is_drawn(tmp_path):
-    published = fetch_model("HuggingFaceTB/SmolVLM-256M-Instruct", EngineSettings())
-    for file in published.iterdir():
-        (shutil.copy if file.suffix == ".json" else lambda a, b: b.symlink_to(a))(
-            file, tmp_path / file.name
-        )
-    tiny.edit_json(tmp_path / "preprocessor_config.json", do_image_splitting=False)  # not 17 tiles
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    saved = Saved(tmp_path, None, type("Processor", (), {"tokenizer": tokenizer}), "<image>")
-    text = "<|im_start|>User:{{}}What {} is this?<end_of_utterance>\nAssistant:"
-    circle, triangle = (PIL.Image.new("RGB", (400, 400), "white") for _ in range(2))
-    PIL.ImageDraw.Draw(circle).ellipse((80, 80, 320, 320), "red")
-    PIL.ImageDraw.Draw(triangle).polygon((200, 70, 60, 330, 340, 330), "blue")
-    requests = [
-        saved.request(text.format(trait), [image])
-        for image in (circle, triangle)
-        for trait in ("color", "shape")
-    ]
-    outputs = Offline(tmp_path, **SMALL).run_each(requests, 10)
-    for output, word in zip(outputs, ["red", "circle", "blue", "triangle"], strict=True):
-        assert word in tokenizer.decode(output.tokens).lower()
