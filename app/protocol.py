@@ -224,6 +224,7 @@ class ReceiveTensors(msgspec.Struct, tag=True):
     names: list[str]
     dtypes: list[str]
     shapes: list[list[int]]
+    group_bytes: int  # if set, a broadcast has whole tensors, until they exceed this size
     continues: bool = False  # an update; otherwise what an earlier one left unapplied is dropped
 
 

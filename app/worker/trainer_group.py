@@ -21,6 +21,7 @@ _BROADCAST_TIMEOUT = timedelta(minutes=5)
 _NCCL_ID_KEY = "broadcast_from/0/0"  # where vLLM's trainer leaves it in the store
 
 Broadcast = Callable[[Tensor], object]
+Chunk = list[tuple[int, Tensor]]  # one broadcast: the bytes to fill, by their offsets in it
 
 
 class TrainerGroup:
@@ -32,13 +33,13 @@ class TrainerGroup:
         meet = _join_nccl if join.backend == "nccl" else _join_gloo
         self._broadcast = meet(join, join.rank_offset + rank)
 
-    def receive(self, tensors: Sequence[Tensor]) -> None:
+    def receive(self, tensors: Sequence[Tensor], group_bytes: int) -> None:
         """Fill these tensors, which are on the host."""
         as_bytes = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
-        if self._chunk_bytes:
-            chunks = packed_chunks(as_bytes, self._chunk_bytes)
+        if self._chunk_bytes and not group_bytes:
+            chunks = _cut_into_chunks(as_bytes, self._chunk_bytes)
         else:
-            chunks = [[(0, each)] for each in as_bytes]
+            chunks = _group_into_chunks(as_bytes, group_bytes or -1)
         sizes = [chunk[-1][0] + len(chunk[-1][1]) for chunk in chunks]
         buffer = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=self._device)
         for chunk, size in zip(chunks, sizes, strict=True):
@@ -46,9 +47,9 @@ class TrainerGroup:
             _unpack(buffer, chunk)
 
 
-def packed_chunks(tensors: Sequence[Tensor], size: int) -> list[list[tuple[int, Tensor]]]:
-    """Lay bytes end to end, and cut them into chunks. Each lists its pieces, by their offsets."""
-    chunks, used = list[list[tuple[int, Tensor]]](), size
+def _cut_into_chunks(tensors: Sequence[Tensor], size: int) -> list[Chunk]:
+    """The tensors lie end to end, each aligned, and one may straddle chunks."""
+    chunks, used = list[Chunk](), size
     for rest in tensors:
         while len(rest):
             if used == size:
@@ -60,7 +61,19 @@ def packed_chunks(tensors: Sequence[Tensor], size: int) -> list[list[tuple[int, 
     return chunks
 
 
-def _unpack(buffer: Tensor, chunk: list[tuple[int, Tensor]]) -> None:
+def _group_into_chunks(tensors: Sequence[Tensor], size: int) -> list[Chunk]:
+    """A chunk takes whole tensors, with no gaps, until it exceeds the size."""
+    chunks, used = list[Chunk](), size + 1
+    for tensor in tensors:
+        if used > size:
+            chunks.append([])
+            used = 0
+        chunks[-1].append((used, tensor))
+        used += len(tensor)
+    return chunks
+
+
+def _unpack(buffer: Tensor, chunk: Chunk) -> None:
     if buffer.is_cpu:
         for offset, piece in chunk:
             piece.copy_(buffer[offset : offset + len(piece)])

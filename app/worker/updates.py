@@ -59,7 +59,7 @@ class Updates:
             self._incoming = {}
         try:
             tensors = list(map(self._room_for, command.names, command.dtypes, command.shapes))
-            self._group.receive(tensors)
+            self._group.receive(tensors, command.group_bytes)
             torch.cuda.empty_cache()  # a trainer on this GPU may need the buffer's room
         except RuntimeError as error:
             self._group, self._incoming = None, {}

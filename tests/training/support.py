@@ -56,6 +56,11 @@ def open_store(size):
     return store, info | {"rank_offset": 1, "world_size": size}
 
 
+def describe(tensors):
+    info = {"names": list(tensors), "shapes": [list(t.shape) for t in tensors.values()]}
+    return info | {"dtype_names": [str(t.dtype).removeprefix("torch.") for t in tensors.values()]}
+
+
 class UniqueId(ctypes.Structure):
     """NCCL's, as vLLM pickles it."""
 
@@ -82,12 +87,10 @@ class Trainer:
         return lambda chunk: group.broadcast(chunk.cpu(), 0).wait()
 
     def send(self, tensors):
-        info = {"names": list(tensors), "shapes": [list(t.shape) for t in tensors.values()]}
-        info["dtype_names"] = [str(t.dtype).removeprefix("torch.") for t in tensors.values()]
         parts = [t.detach().contiguous().view(-1).view(torch.uint8) for t in tensors.values()]
         padded = [torch.nn.functional.pad(part, (0, -len(part) % 16)) for part in parts[:-1]]
         with ThreadPoolExecutor(1) as pool:
-            received = pool.submit(self.call, "update_weights", update_info=info)
+            received = pool.submit(self.call, "update_weights", update_info=describe(tensors))
             stream, size, ends = torch.cat([*padded, parts[-1]]), self.chunk_bytes // 16 * 16, {}
             for index, part in enumerate(parts[:-1]):  # a chunk leaves out the padding at its end
                 ends[sum(map(len, padded[: index + 1]))] = -len(part) % 16

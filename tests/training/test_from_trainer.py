@@ -13,6 +13,7 @@ from tests.training.support import (
     Trainer,
     UniqueId,
     bits,
+    describe,
     fresh_prompt_bits,
     kill_worker,
     post,
@@ -54,6 +55,22 @@ def test_updates_in_parts_and_after_a_crash(server, new_model, new_folder):
     post(server, "/v1/completions", 503, **REQUEST)
     trainer.update(tensors | norm)
     assert bits(server) == new
+
+
+def test_the_packing_of_older_vllm(server, new_model, new_folder):
+    tensors, trainer, pending = dict(new_model.named_parameters()), join(server), []
+    info = describe(tensors) | {"packed": True, "packed_buffer_size_bytes": 20000}
+    trainer.call("start_weight_update")
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(trainer.call, "update_weights", update_info=info)
+        for count, tensor in enumerate(tensors.values(), 1):
+            pending.append(tensor.detach().flatten().view(torch.uint8))
+            if sum(map(len, pending)) > 20000 or count == len(tensors):
+                trainer.broadcast(torch.cat(pending))
+                pending = []
+    received.result()
+    trainer.call("finish_weight_update")
+    assert bits(server)[0] == fresh_prompt_bits(new_folder)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +125,6 @@ ONE = {"names": [NORM], "dtype_names": ["float32"], "shapes": [[48]]}
         ("/init_weight_transfer_engine", {"init_info": ADDRESS | {"master_port": 0}}, "port"),
         ("/update_weights", {"update_info": ONE | {"shapes": []}}, "equally long"),
         ("/update_weights", {"update_info": ONE | {"dtype_names": ["load"]}}, "dtype_names"),
-        ("/update_weights", {"update_info": ONE | {"packed": True}}, "packed"),
         ("/start_weight_update", {"is_checkpoint_format": False}, "is_checkpoint_format"),
         ("/sleep?level=3", {}, "level"),
         ("/wake_up?tags=graphs", {}, "tags"),

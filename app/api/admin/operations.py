@@ -43,7 +43,18 @@ class UpdateFromDisk(Operation):
         await service.engine.updates.from_disk(folder)
 
 
-class _InitInfo(Schema):
+class _Packing(Schema):
+    """vLLM has these in `init_info` from 0.28 on, and before that in `update_info`."""
+
+    packed: bool = False
+    packed_buffer_size_bytes: int = Field(2**30, ge=2**10, lt=2**40)
+
+    @property
+    def size(self) -> int:
+        return self.packed_buffer_size_bytes if self.packed else 0
+
+
+class _InitInfo(_Packing):
     unsupported = ("use_load_plan",)
 
     master_address: str = ""
@@ -51,8 +62,6 @@ class _InitInfo(Schema):
     nccl_unique_id_b64: Base64Bytes = b""
     rank_offset: int = Field(ge=1, lt=2**16)
     world_size: int = Field(lt=2**16)
-    packed: bool = False
-    packed_buffer_size_bytes: int = Field(2**30, ge=2**10, lt=2**40)
     backend: Literal["nccl", "gloo"] | None = None
 
     @model_validator(mode="after")
@@ -89,7 +98,7 @@ class InitTransfer(Operation):
             info.master_address,
             info.master_port,
             info.nccl_unique_id_b64,
-            info.packed_buffer_size_bytes if info.packed else 0,
+            info.size,
         )
         await service.engine.updates.join_trainer(join)
 
@@ -103,9 +112,7 @@ class StartUpdate(Operation):
         await service.engine.updates.begin()
 
 
-class _UpdateInfo(Schema):
-    unsupported = ("packed",)  # here, it means the layout of vLLM before 0.28
-
+class _UpdateInfo(_Packing):
     names: list[str] = Field(min_length=1)
     dtype_names: list[Literal["float32", "bfloat16", "float16", "float64"]]
     shapes: list[list[_Size]]
@@ -124,7 +131,7 @@ class UpdateWeights(Operation):
 
     async def _run(self, service: Service) -> None:
         info = self.update_info
-        tensors = ReceiveTensors(info.names, list(info.dtype_names), info.shapes)
+        tensors = ReceiveTensors(info.names, list(info.dtype_names), info.shapes, info.size)
         await service.engine.updates.receive(tensors)
 
 
