@@ -47,9 +47,9 @@ def _best_after(
 @triton.jit
 def _weigh(x: tl.tensor, softmax: "Any") -> tuple[tl.tensor, tl.tensor]:
     """Whether each token is still in, and its weight."""
-    peak, coolness, floor = softmax
+    peak, inv_temp, floor = softmax
     kept = x >= floor
-    return kept, tl.where(kept, tl.exp((x - peak) * coolness), 0.0)
+    return kept, tl.where(kept, tl.exp((x - peak) * inv_temp), 0.0)
 
 
 @triton.jit
@@ -146,12 +146,12 @@ def _winner(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    peak, coolness, floor = softmax
+    peak, inv_temp, floor = softmax
     best, best_ids = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, SIZE, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         x = _load(row, ids, SIZE)
-        score = (x - peak) * coolness + _gumbel(draw, ids)
+        score = (x - peak) * inv_temp + _gumbel(draw, ids)
         better = (x >= floor) & (-tl.abs(x - center) >= closeness) & (score > best)
         best, best_ids = tl.where(better, score, best), tl.where(better, ids, best_ids)
     return _first_best(best, best_ids)[1]
@@ -192,23 +192,23 @@ def _sample_kernel(
     elif temperature > 0:
         top_k, top_p = tl.load(draw + 3).to(tl.float32), tl.load(reals + 5)
         min_p, typical_p = tl.load(reals + 6), tl.load(reals + 7)
-        coolness, floor = 1 / temperature, tl.full((), FINITE, tl.float32)
+        inv_temp, floor = 1 / temperature, tl.full((), FINITE, tl.float32)
         center, closeness = peak, tl.full((), -INF, tl.float32)
         if top_k > 0:
-            floor = _cutoff(row, top_k, peak, (peak, coolness, floor), None, True, SIZE, BLOCK)
-        population = peak, coolness, floor  # what top-p takes its share of
+            floor = _cutoff(row, top_k, peak, (peak, inv_temp, floor), None, True, SIZE, BLOCK)
+        population = peak, inv_temp, floor  # what top-p takes its share of
         if (top_p < 1) & ((typical_p < 1) | (top_p < _LIKELY)):
             floor = _cutoff(row, top_p, peak, population, None, False, SIZE, BLOCK)
             top_p = tl.full((), 1.0, tl.float32)
         if min_p > 0:
             floor = tl.maximum(floor, tl.minimum(peak, peak + temperature * tl.log(min_p)))
         if typical_p < 1:  # a token's surprise is nearest the entropy when its logit is the mean
-            softmax, nearest = (peak, coolness, floor), tl.zeros((), tl.float32)
+            softmax, nearest = (peak, inv_temp, floor), tl.zeros((), tl.float32)
             center = _mean_logit(row, softmax, SIZE, BLOCK)
             closeness = _cutoff(row, typical_p, nearest, softmax, center, False, SIZE, BLOCK)
         drawing = tl.full((), True, tl.int1)
         while drawing:
-            token = _winner(row, draw, (peak, coolness, floor), center, closeness, SIZE, BLOCK)
+            token = _winner(row, draw, (peak, inv_temp, floor), center, closeness, SIZE, BLOCK)
             drawing = top_p < 1
             if drawing:  # a winner inside the nucleus would have won among the nucleus alone
                 logit = tl.load(row + token).to(tl.float32)
@@ -229,16 +229,16 @@ def _truncate_kernel(
     if tl.abs(peak) < INF:
         temperature, top_k = tl.load(reals + 4), tl.load(draw + 3).to(tl.float32)
         top_p, min_p, typical_p = tl.load(reals + 5), tl.load(reals + 6), tl.load(reals + 7)
-        coolness, floor = 1 / temperature, tl.full((), FINITE, tl.float32)
+        inv_temp, floor = 1 / temperature, tl.full((), FINITE, tl.float32)
         center, closeness = peak, tl.full((), -INF, tl.float32)
         if top_k > 0:
-            floor = _cutoff(row, top_k, peak, (peak, coolness, floor), None, True, SIZE, BLOCK)
+            floor = _cutoff(row, top_k, peak, (peak, inv_temp, floor), None, True, SIZE, BLOCK)
         if top_p < 1:
-            floor = _cutoff(row, top_p, peak, (peak, coolness, floor), None, False, SIZE, BLOCK)
+            floor = _cutoff(row, top_p, peak, (peak, inv_temp, floor), None, False, SIZE, BLOCK)
         if min_p > 0:
             floor = tl.maximum(floor, tl.minimum(peak, peak + temperature * tl.log(min_p)))
         if typical_p < 1:
-            softmax, nearest = (peak, coolness, floor), tl.zeros((), tl.float32)
+            softmax, nearest = (peak, inv_temp, floor), tl.zeros((), tl.float32)
             center = _mean_logit(row, softmax, SIZE, BLOCK)
             closeness = _cutoff(row, typical_p, nearest, softmax, center, False, SIZE, BLOCK)
         # The draw summed in another order, so at the very edge it may have kept one token more.
@@ -247,7 +247,7 @@ def _truncate_kernel(
             ids = start + tl.arange(0, BLOCK)
             x = _load(row, ids, SIZE)
             kept = ((x >= floor) & (-tl.abs(x - center) >= closeness)) | (ids == drawn)
-            score = tl.maximum((x - peak) * coolness, LOWEST_LOGPROB)
+            score = tl.maximum((x - peak) * inv_temp, LOWEST_LOGPROB)
             tl.store(row + ids, tl.where(kept, score, LOWEST_LOGPROB), ids < SIZE)
 
 
