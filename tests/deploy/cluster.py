@@ -57,6 +57,7 @@ class Node:
 
     def start_ray(self, *flags):
         fixed = "--node-ip-address", self.address, "--object-store-memory", 80 * 2**20
+        fixed += "--include-log-monitor", "false"
         done = self.run(*RAY, "start", "--disable-usage-stats", "--num-gpus", 0, *fixed, *flags)
         assert done.returncode == 0, done.stdout + done.stderr
 
@@ -146,7 +147,7 @@ class Cluster(contextlib.ExitStack):
         if node is self.head:
             ip(*here, "link", "add", "eth0", "type", "bridge")
             ip(*here, "link", "set", "eth0", "address", "02:00:00:00:00:01")
-            flags = "--head", "--include-dashboard", "false"
+            flags = "--head", "--include-dashboard", "false", "--no-monitor"
         else:
             port, peer = f"port{len(self.nodes)}", ("name", "eth0", "netns", node.namespace)
             ip(*head, "link", "add", port, "type", "veth", "peer", *peer)

@@ -9,16 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from tests.deploy.cluster import Cluster
+from tests.deploy.features import with_images_and_adapter
+from tests.retrieval.checkpoints import save_model
 from tests.support.hub import Hub
 from tests.support.server import TAILRACE, Server, read_events, wait_until
 from tests.support.variants import edit_tensors
 from tests.test_command import assert_one_sentence
 
 FLAGS = "--tensor-parallel-size", 2
+TOKENS = 100
 BODIES = [
-    {"prompt": f"Stream {seed} " * 4, "seed": seed, "max_tokens": 150, "ignore_eos": True}
+    {"prompt": f"Stream {seed} " * 4, "seed": seed, "max_tokens": TOKENS, "ignore_eos": True}
     for seed in range(6)
 ]
 
@@ -47,10 +52,15 @@ def follow_all(server, meanwhile=lambda: None):
 
 
 @pytest.fixture(scope="module")
-def expected(namespaces, tiny_folder):
-    with Server(tiny_folder, *FLAGS) as local:
-        outputs = follow_all(local)
-    assert all(len(output) == 150 for output in outputs)
+def on_local_ranks(namespaces, ray_model):
+    with Server(ray_model, *FLAGS, "--lora-modules", f"tuned={ray_model}/tuned") as local:
+        return follow_all(local), with_images_and_adapter(local.http)
+
+
+@pytest.fixture(scope="module")
+def expected(on_local_ranks):
+    outputs, _ = on_local_ranks
+    assert [len(output) for output in outputs] == [TOKENS] * len(BODIES)
     return outputs
 
 
@@ -69,10 +79,10 @@ def cluster(namespaces, expected):
 
 
 @pytest.fixture(scope="module")
-def hub(cluster, tiny_folder):
+def hub(cluster, ray_model):
     """Serves the tiny model under any name."""
     with Hub((cluster.head.address, 8080)) as hub:
-        hub.push({file.name: file.read_bytes() for file in tiny_folder.iterdir()})
+        hub.push({file.name: file.read_bytes() for file in ray_model.glob("*.*")})
         yield hub
 
 
@@ -81,19 +91,19 @@ def serve_on(cluster, model, **variables):
     return cluster.head.run(*TAILRACE, *arguments, **variables)
 
 
-def test_a_cluster_that_is_not_there_or_refuses(cluster, tiny_folder):
-    done = serve_on(cluster, tiny_folder, RAY_ADDRESS=f"{cluster.head.address}:9")
+def test_a_cluster_that_is_not_there_or_refuses(cluster, ray_model):
+    done = serve_on(cluster, ray_model, RAY_ADDRESS=f"{cluster.head.address}:9")
     assert_one_sentence(done, "Cannot join a Ray cluster")
-    assert_one_sentence(serve_on(cluster, tiny_folder, RAY_AUTH_TOKEN="wrong"), "RAY_AUTH_TOKEN")
+    assert_one_sentence(serve_on(cluster, ray_model, RAY_AUTH_TOKEN="wrong"), "RAY_AUTH_TOKEN")
 
 
-def test_a_folder_that_one_node_lacks(cluster, tiny_folder):
-    folder = shutil.copytree(tiny_folder, cluster.private / "model")
+def test_a_folder_that_one_node_lacks(cluster, ray_model):
+    folder = shutil.copytree(ray_model, cluster.private / "model")
     assert_one_sentence(serve_on(cluster, folder), f"On the node {cluster.nodes[1].address}")
 
 
-def test_a_node_with_other_weights(cluster, tiny_folder):
-    folder = shutil.copytree(tiny_folder, cluster.private / "stale")
+def test_a_node_with_other_weights(cluster, ray_model):
+    folder = shutil.copytree(ray_model, cluster.private / "stale")
     raylet = cluster.nodes[1].processes("raylet")[0]
     theirs = shutil.copytree(folder, Path(f"/proc/{raylet.pid}/root{folder}"))
     edit_tensors(theirs, lambda tensors: {name: -tensor for name, tensor in tensors.items()})
@@ -102,7 +112,7 @@ def test_a_node_with_other_weights(cluster, tiny_folder):
     assert f"{cluster.nodes[1].address}, {folder}/model.safetensors differs" in done.stderr
 
 
-def test_the_python_class(cluster, tiny_folder, expected):
+def test_the_python_class(cluster, ray_model, expected):
     script = f"""
 import atexit, sys, weakref
 weakref.finalize(sys, int)  # finalizers now run after Ray's own hook, as in most programs
@@ -114,7 +124,7 @@ def just_before_ray_leaves():
     states = {{group["state"] for group in ray.util.placement_group_table().values()}}
     print("Places:", *states, file=sys.stderr)
 
-model = {str(tiny_folder)!r}
+model = {str(ray_model)!r}
 llm = LLM(model, executor="ray", tensor_parallel_size=2, speculate=model)
 print(llm.generate({BODIES[0]["prompt"]!r}, seed=0, max_tokens=20, ignore_eos=True)[0].token_ids)
 """
@@ -126,27 +136,32 @@ print(llm.generate({BODIES[0]["prompt"]!r}, seed=0, max_tokens=20, ignore_eos=Tr
     wait_until(lambda: not any(node.workers for node in cluster.nodes))
 
 
-def test_a_program_that_shuts_ray_down_under_its_model(cluster, tiny_folder):
+def test_embeddings_and_a_program_that_shuts_ray_down_under_its_model(cluster, tmp_path):
+    encoder = transformers.AutoModel.from_pretrained(save_model(tmp_path, "bert"))
+    wanted = encoder(torch.tensor([[5, 6, 7]])).last_hidden_state[0].mean(0).tolist()
     script = f"""
 import ray, tailrace
-with tailrace.LLM({str(tiny_folder)!r}, executor="ray") as llm:
+with tailrace.LLM({str(tmp_path)!r}, executor="ray") as llm:
+    print(llm.embed([5, 6, 7])[0].tolist())
     ray.shutdown()
     try:
         while True:  # the rank may outlast Ray for a moment
-            llm.generate("a", max_tokens=1)
+            llm.embed("a")
     except tailrace.TailraceError as error:
         print(error, ray.is_initialized())
 """
     done = cluster.head.run(sys.executable, "-c", script)
     assert "Traceback" not in done.stderr, done.stderr
+    assert json.loads(done.stdout.splitlines()[0]) == pytest.approx(wanted, abs=1e-5)
     assert done.stdout.endswith("close the model first. False\n")
     wait_until(lambda: not any(node.workers for node in cluster.nodes))
 
 
 @pytest.fixture(scope="module")
-def server(cluster, hub):
+def server(cluster, hub, ray_model):
     options = {"command": cluster.head.command(*TAILRACE), "env": cluster.environment}
-    with Server("some/tiny", "--executor", "ray", *FLAGS, **options) as server:
+    flags = "--executor", "ray", "--lora-modules", f"tuned={ray_model}/tuned"
+    with Server("some/tiny", *flags, *FLAGS, **options) as server:
         yield server
 
 
@@ -155,6 +170,10 @@ def test_two_nodes_give_what_two_local_ranks_do(cluster, server, expected):
     assert follow_all(server) == expected
     with open(f"/proc/{server.process.pid}/maps") as maps:
         assert "libtorch" not in maps.read()
+
+
+def test_images_and_adapters_reach_every_node(server, on_local_ranks):
+    assert with_images_and_adapter(server.http) == on_local_ranks[1]
 
 
 def test_each_node_fetches_the_same_commit(cluster, server, hub):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -13,11 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.cluster import Cluster
 from tests.deploy.collector import Collector
-from tests.support.server import read_events, wait_until
+from tests.deploy.features import with_images_and_adapter
+from tests.support.server import Server, read_events, wait_until
 
 SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
 KEY, OTHER_KEY, SEATS = "key-of-the-door", "key-of-the-gate", 2
-TEMPLATE = "{% for message in messages %}{{ message.content }};{% endfor %}"
 BODY = {"prompt": "Hello", "seed": 1, "max_tokens": 12, "ignore_eos": True}
 STREAM = BODY | {"stream": True}
 # The chance that one of two replicas gets none of these is about 1 in a million.
@@ -25,8 +26,14 @@ BODIES = [BODY | {"prompt": f"Prompt {number}"} for number in range(24)]
 
 
 @pytest.fixture(scope="module")
-def expected(namespaces, tiny_server):
-    return [tiny_server.choice(**body)["text"] for body in BODIES]
+def on_one_server(namespaces, ray_model):
+    with Server(ray_model, "--lora-modules", f"tuned={ray_model}/tuned") as one:
+        return [one.choice(**body)["text"] for body in BODIES], with_images_and_adapter(one.http)
+
+
+@pytest.fixture(scope="module")
+def expected(on_one_server):
+    return on_one_server[0]
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +52,12 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-def http(cluster, tiny_folder, collector):
+def http(cluster, ray_model, collector):
     config = yaml.safe_load((Path(__file__).parents[2] / "deploy/ray-serve.yaml").read_text())
     (application,) = config["applications"]
-    application["args"] |= {"model": str(tiny_folder), "device": "cpu", "max_num_seqs": SEATS}
+    application["args"] |= {"model": str(ray_model), "device": "cpu", "max_num_seqs": SEATS}
     application["args"] |= {"max_waiting_requests": 1, "allowed_hosts": ["ours.example"]}
-    application["args"] |= {"chat_template": TEMPLATE}
+    application["args"] |= {"lora_modules": {"tuned": f"{ray_model}/tuned"}}
     replica, _ = application["deployments"]
     replica["autoscaling_config"] |= {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 0}
     replica["autoscaling_config"] |= {"target_ongoing_requests": 1, "look_back_period_s": 2}
@@ -80,6 +87,7 @@ def answers(http):
 
 
 def by_replica(http, name):
+    time.sleep(0.1)  # it is polled, each page keeps four processes busy, and it is a second old
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = [s for family in families for s in family.samples if s.name == f"tailrace:{name}"]
     return {sample.labels["replica"]: sample.value for sample in samples}
@@ -128,6 +136,10 @@ def test_load_adds_a_replica_and_leaving_cancels(cluster, http, expected):
 def test_both_replicas_stream_what_one_server_does(http, expected):
     assert [streamed_text(http, body) for body in BODIES] == expected
     wait_until(lambda: all(by_replica(http, "generation_tokens_total").values()))
+
+
+def test_images_and_adapters_pass_through(http, on_one_server):
+    assert with_images_and_adapter(http) == on_one_server[1]
 
 
 def test_a_full_queue_is_refused(cluster, http):
