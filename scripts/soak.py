@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Mix load, disconnects, bad input and worker kills, and check that nothing breaks or leaks."""
+"""Mix load, disconnects, bad input and worker kills, and check that nothing breaks or leaks.
+
+It uses all that the model can serve: each API, images, and any adapters in --flags.
+"""
 
 import argparse
 import asyncio
@@ -10,51 +13,28 @@ import shlex
 import sys
 import time
 from collections import Counter
-from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
-from serving import TAILRACE, Server, is_healthy, open_session, running, stream_tokens
+from serving import TAILRACE, Server, is_healthy, open_session, running
+from soak_cases import BAD_REQUESTS, Case, make_cases
 
-CLIENTS = 24
+CLIENTS, CASES = 24, 60
 MAX_SANDBOXES = 4  # the processes in which the server checks grammars
 ALLOWED_GROWTH_MIB = 16  # of the front process, over the second half of the run
-FEATURES = [
-    {"temperature": 0},
-    {"top_p": 0.9, "logprobs": 3},
-    {"top_k": 20, "repetition_penalty": 1.3, "stop": ["the", "\n\n"]},
-    {"echo": True, "logprobs": 1},
-    {"structured_outputs": {"regex": "[a-z]{20,40}[.]"}},
-]
-BAD_BODIES = [
-    b"{",
-    b"[" * 5000,
-    b'{"prompt": [-1]}',
-    b'{"prompt": "x", "temperature": NaN}',
-    b'{"prompt": "x", "max_tokens": 99999999}',
-    b'{"prompt": "x", "structured_outputs": {"regex": "("}}',
-]
-
-
-def random_body(rng: random.Random) -> dict[str, Any]:
-    shared = [rng.randrange(40, 44)] * rng.choice([0, 70])
-    prompt = shared + [rng.randrange(32, 127) for _ in range(rng.randint(1, 100))]
-    body = {"prompt": prompt, "seed": rng.getrandbits(32), "max_tokens": rng.randint(1, 80)}
-    return body | rng.choice(FEATURES)
 
 
 class Soak:
     def __init__(self, server: Server, seed: int, seconds: float) -> None:
         self.server, self.seed, self.seconds = server, seed, seconds
         self.counts = Counter(kills=0, completed=0, disconnected=0, refused=0, wrong=0)
-        self.cases: list[tuple[dict[str, Any], list[int]]] = []
+        self.cases: list[Case] = []
 
     async def run(self) -> dict[str, float]:
         front, rng = self.server.process, random.Random(self.seed)
         descriptors = await self.descriptors_at_rest()
         async with open_session(self.server) as session:
-            for body in [random_body(rng) for _ in range(60)]:
-                self.cases.append((body, [token async for token in stream_tokens(session, body)]))
+            self.cases = await make_cases(session, rng, CASES)
             self.end = time.monotonic() + self.seconds
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.kill_workers(rng))
@@ -71,6 +51,7 @@ class Soak:
             "preemptions": metrics["num_preemptions"],
             "leaked_cache_share": metrics["kv_cache_usage_perc"],
             "leaked_sequences": metrics["num_requests_running"] + metrics["num_requests_waiting"],
+            "leaked_requests": metrics["num_requests_open"],
             "leaked_descriptors": await self.descriptors_at_rest() - descriptors,
             "front_mib": round(front.memory_info().rss / 2**20, 1),
             "growth_mib": round((front.memory_info().rss - halfway) / 2**20, 1),
@@ -85,20 +66,27 @@ class Soak:
 
     async def client(self, session: aiohttp.ClientSession, rng: random.Random) -> None:
         while time.monotonic() < self.end:
-            body, wanted = rng.choice(self.cases)
             if rng.random() < 0.15:
-                async with session.post("/v1/completions", data=rng.choice(BAD_BODIES)) as response:
+                path, body = rng.choice(BAD_REQUESTS)
+                async with session.post(path, data=body) as response:
                     self.counts["refused" if response.status == 400 else "wrong"] += 1
                 continue
-            leaves_after = rng.randint(1, len(wanted)) if rng.random() < 0.25 else None
-            got = []
-            async with contextlib.aclosing(stream_tokens(session, body)) as tokens:
-                async for token in tokens:
-                    got.append(token)
-                    if len(got) == leaves_after:
-                        break
-            outcome = "disconnected" if leaves_after else "completed"
-            self.counts[outcome if got == wanted[:leaves_after] else "wrong"] += 1
+            case, got, leaves = rng.choice(self.cases), [], rng.random() < 0.25
+            # Some leave in mid-stream, and some while they wait or their images are decoded.
+            most = rng.randint(1, len(case.wanted)) if leaves else None
+            patience = rng.uniform(0, 0.1) if leaves and rng.random() < 0.5 else None
+            with contextlib.suppress(TimeoutError) if leaves else contextlib.nullcontext():
+                parts = case.answer(session)
+                async with asyncio.timeout(patience), contextlib.aclosing(parts):
+                    async for part in parts:
+                        got.append(part)
+                        if len(got) == most:
+                            break
+            if got != case.wanted[: len(got) if leaves else None]:
+                print(f"A wrong answer to {case.body}: {got}", file=sys.stderr)
+                self.counts["wrong"] += 1
+            else:
+                self.counts.update(["disconnected"] if leaves else ["completed", *case.kinds])
 
     async def kill_workers(self, rng: random.Random) -> None:
         while time.monotonic() + (delay := rng.uniform(2, min(30, self.seconds / 4))) < self.end:
