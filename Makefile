@@ -19,12 +19,13 @@ lint: install
 
 install: .venv/installed-dev
 
-.venv/installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable . $$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	touch $@
 
-.venv/installed-dev: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/installed
