@@ -49,6 +49,9 @@ class Launch:
         try:
             self._served = served = fetch_served(self._model, self._settings)
             self._folder = served.folder
+            if served.head and not self._settings.speculate:
+                self._settings = replace(self._settings, speculate=str(served.head))
+                self._start_again()
             self._pooling = read_pooling(self._folder, self._settings)
             if self._pooling and self._settings.speculate:
                 raise StartupError(f"{self._model} writes no text to draft; drop --speculate.")
@@ -83,12 +86,15 @@ class Launch:
         if tokenizer_size == self._tokenizer_size:
             return
         if self._tokenizer_size:
-            self._workers.close()
-            self._workers = Supervisor(self._settings, _choose_executor(self._settings))
+            self._start_again()
         self._tokenizer_size = tokenizer_size
         changing = self._settings.changes_adapters
         self._workers.load(self._folder, tokenizer_size, {} if changing else self._served.adapters)
         self._workers.standing |= first_commands(self._served) if changing else {}
+
+    def _start_again(self) -> None:
+        self._workers.close()
+        self._workers = Supervisor(self._settings, _choose_executor(self._settings))
 
     def _fetch_draft(self) -> Path | None:
         name = self._settings.speculate

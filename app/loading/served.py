@@ -11,6 +11,7 @@ from ..config import EngineSettings
 from ..errors import StartupError
 from .adapter_config import AdapterConfig
 from .files import ADAPTER_FILE, ADAPTER_WEIGHTS, WEIGHT_FILES, find_weights, weight_files
+from .heads import verifier_of
 from .hub import check_model_folder, fetch_folder, fetch_model
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Served:
     folder: Path
     adapters: dict[str, Path]  # by their names in the API
     tokenizer_folder: Path
+    head: Path | None = None  # if MODEL is a draft head, which names its base
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def about_adapter(name: str) -> Iterator[None]:
 
 def fetch_served(model: str, settings: EngineSettings) -> Served:
     name, adapters = settings.served_model_name or model, {}
-    base = model
+    base, head = model, None
     folder = tokenizer_folder = fetch_folder(model, settings)
     if _is_lone_adapter(folder):
         adapters[name] = folder
@@ -50,12 +52,15 @@ def fetch_served(model: str, settings: EngineSettings) -> Served:
             tokenizer_folder = folder
     else:
         check_model_folder(model, folder)
+        if verifier := verifier_of(model, folder):
+            base, head = verifier, folder
+            folder = tokenizer_folder = fetch_model(base, replace(settings, revision=None))
     for own, path in settings.adapter_paths.items():
         with about_adapter(own):
             if own in (name, base, *(settings.model_alias or ())):
                 raise StartupError(NAME_TAKEN)
             adapters[own] = fetch_adapter(path, folder, settings)
-    return Served(base, folder, adapters, tokenizer_folder)
+    return Served(base, folder, adapters, tokenizer_folder, head)
 
 
 def fetch_adapter(path: str, base_folder: Path, settings: EngineSettings) -> Path:

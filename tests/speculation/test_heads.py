@@ -8,12 +8,14 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.errors import StartupError
+from tests.lora.support import STYLES, crowd, save_adapter
 from tests.speculation.heads import TAPS, VOCAB, Eagle, Mtp, logit_errors, watch_drafts
 from tests.speculation.support import assert_mixed_verdicts, generate
 from tests.speculation.test_engine import MIXED, PROMPTS, SAMPLINGS, run_mixed
 from tests.support import hybrids, tiny
 from tests.support.offline import Offline
 from tests.support.variants import VARIANTS, edit_tensors
+from tests.vision.support import picture, save_checkpoint
 
 SAMPLED = SAMPLINGS["sampled"]
 TWO = [(PROMPTS[0], SAMPLED), (PROMPTS[1], {})]
@@ -123,6 +125,34 @@ def test_it_backs_off_from_a_head_that_is_always_wrong(llama, eagle):
     drafting = Offline(llama[1], speculate=eagle[1])
     drafting.run([PROMPTS[0]], 200)
     assert 0 < drafting.engine.stats.draft_tokens < 30
+
+
+def test_beside_adapters(llama, eagle, tmp_path):
+    """A head shares the embedding, but not what an adapter adds to it."""
+    save_adapter(llama[0], tmp_path, **STYLES[2])
+    requests, settings = crowd(1, PROMPTS[0], **SAMPLED), {"adapters": [tmp_path]}
+    outputs, engine = generate(Offline(llama[1], speculate=eagle[1], **settings), requests)
+    assert outputs == generate(Offline(llama[1], **settings), requests)[0]
+    assert_mixed_verdicts(engine.stats)
+
+
+def test_beside_images(tmp_path):
+    saved = save_checkpoint("qwen3_vl", tmp_path / "model")
+    head = Eagle(tiny.tiny_llama(), (1, 2, 3), nested=True)
+    speculate = head.save(tmp_path / "head", **{TAPS: [1, 2, 3]})
+    requests = [saved.request("a{}b", [picture(0)], **SAMPLED)]
+    outputs, engine = generate(Offline(saved.folder, speculate=speculate), requests)
+    assert outputs == generate(Offline(saved.folder), requests)[0]
+    assert_mixed_verdicts(engine.stats)
+
+
+@pytest.mark.parametrize("settings", [{"quantize": "int8"}], ids=str)
+def test_rounded_weights_and_keys(settings, tmp_path):
+    head, drafting = Mtp("glm4-moe", tmp_path), Offline(tmp_path, speculate="mtp", **settings)
+    rounds = watch_drafts(drafting)
+    outputs, _ = generate(drafting, TWO, tokens=12)
+    assert outputs == generate(Offline(tmp_path, **settings), TWO, tokens=12)[0]
+    assert 1e-3 < logit_errors(head, rounds).median() < 1
 
 
 def run_watched(offline):

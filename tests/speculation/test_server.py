@@ -31,11 +31,15 @@ def plain(pair):
 
 @pytest.fixture(scope="module", params=["ngram", "model", "head"])
 def drafting(request, pair, tmp_path_factory):
-    head = Eagle(tiny.tiny_llama(), (1, 3, 5)).save(
-        tmp_path_factory.mktemp("head"), **{TAPS: [1, 3, 5]}
-    )
-    speculate = {"ngram": "ngram", "model": pair[1], "head": head}[request.param]
-    with Server(pair[0], "--speculate", speculate) as server:
+    """The head is given as MODEL, and names the model that it drafts for."""
+    config = {TAPS: [1, 3, 5], "speculators_config": {"verifier": {"name_or_path": str(pair[0])}}}
+    head = Eagle(tiny.tiny_llama(), (1, 3, 5), nested=True)
+    arguments = {
+        "ngram": [pair[0], "--speculate", "ngram"],
+        "model": [pair[0], "--speculate", pair[1]],
+        "head": [head.save(tmp_path_factory.mktemp("head"), **config)],
+    }
+    with Server(*arguments[request.param]) as server:
         yield server
 
 
@@ -88,3 +92,12 @@ def test_a_different_tokenizer_is_refused(pair, tmp_path):
     assert done.returncode
     assert "The draft model's tokenizer differs" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_head_is_told_from_a_model(pair, tmp_path):
+    head = Eagle(tiny.tiny_llama(), (1, 3, 5)).save(tmp_path, target_hidden_size=64)
+    for arguments, message in [
+        ([head, "a"], "is a draft head; serve the model that it was trained for"),
+        ([pair[0], "a", "--speculate", head], f"head in {head} is unusable: it was trained for"),
+    ]:
+        assert message in run_cli("generate", *arguments).stderr
