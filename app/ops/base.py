@@ -30,6 +30,7 @@ DRAW = np.dtype(
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p", "typical_p")]
 )
 LOWEST_LOGPROB = -9999.0
+FP8 = torch.float8_e4m3fn
 _INLINE_BYTES = 2**15  # the driver puts a copy this small in its command queue, and does not wait
 _STAGED_BYTES = 2**25
 
@@ -87,6 +88,8 @@ class Scoring:
     bias: ScoreBias | None = None
     sinks: Tensor | None = None  # float32: for each head, one more score, whose value is zero
     soft_cap: float = 0.0  # if set, a scaled score becomes cap * tanh(score / cap)
+    # An FP8 cache needs them: what its codes are multiplied by, as float32 [key or value, KV head].
+    cache_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,7 @@ class Ops(ABC):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.cache_dtype = dtype  # or FP8, if that is set before a model is built
 
     def upload(self, array: NDArray[np.generic], out: Tensor | None = None) -> Tensor:
         """Copy to the device, or to the start of `out`, without waiting for the device."""
@@ -257,6 +261,7 @@ class Ops(ABC):
         qk_norms: tuple[Norm, Norm] | None = None,
         value_norm: bool = False,
         query_gains: Tensor | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         """Normalize and rotate [Q | K | V], cache K and V unless the slot is -1, and return Q.
 
@@ -265,7 +270,8 @@ class Ops(ABC):
         a factor for each position.
 
         Values that are not finite are cached as zero: a later owner of the block multiplies
-        them by zero, and must not get NaN.
+        them by zero, and must not get NaN. An FP8 cache gets K and V over the `cache_scales` of
+        `Scoring`, and there only NaN becomes zero: what is too large saturates.
         """
 
     def rotate_and_cache_latent(

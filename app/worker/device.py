@@ -8,7 +8,7 @@ from ..config import EngineSettings
 from ..errors import StartupError
 from ..loading.model_config import ModelConfig
 from ..models.spec import ModelSpec, T5Spec
-from ..ops.base import Limits, Ops
+from ..ops.base import FP8, Limits, Ops
 from ..ops.cpu import CpuOps
 from ..ops.cpu.library import BuildError
 from ..ops.cpu.threads import thread_count
@@ -63,7 +63,30 @@ def choose_dtype(
         name = "float16" if half and not (spec and spec.overflows_float16) else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     check_dtype(dtype, config, spec)
+    _check_cache_dtype(settings, name, config, spec)
     return dtype
+
+
+def _check_cache_dtype(
+    settings: EngineSettings, dtype: str, config: ModelConfig, spec: ModelSpec | T5Spec | None
+) -> None:
+    asked = settings.kv_cache_dtype
+    if not _wants_fp8_cache(settings):
+        if asked not in ("auto", dtype):
+            raise StartupError(
+                f"--kv-cache-dtype {asked} needs --dtype {asked}, but the model runs in {dtype}."
+            )
+    elif settings.attention == "flash-attn":
+        raise StartupError("flash-attn reads no FP8 cache; drop --kv-cache-dtype or --attention.")
+    elif not isinstance(spec, ModelSpec):
+        raise StartupError(
+            f"{config.text('model_type')!r} models have no FP8 cache, which is for the native "
+            "decoder-only families; drop --kv-cache-dtype."
+        )
+
+
+def _wants_fp8_cache(settings: EngineSettings) -> bool:
+    return settings.kv_cache_dtype in ("fp8", "fp8_e4m3")
 
 
 def check_dtype(dtype: torch.dtype, config: ModelConfig, spec: ModelSpec | T5Spec | None) -> None:
@@ -73,6 +96,13 @@ def check_dtype(dtype: torch.dtype, config: ModelConfig, spec: ModelSpec | T5Spe
 
 
 def choose_ops(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Ops:
+    ops = _back_end(settings, device, dtype)
+    if _wants_fp8_cache(settings):
+        ops.cache_dtype = FP8
+    return ops
+
+
+def _back_end(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Ops:
     """The GPU back ends are imported late, since CPU builds of torch come without Triton."""
     tuned = device.type == "cuda" and dtype != torch.float32 and _has_tuned_kernels(device)
     if settings.attention == "flash-attn":

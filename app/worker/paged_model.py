@@ -48,7 +48,7 @@ class PagedModel:
             for at, layer in enumerate(layers)
         ]
         kept = [layers[at].heads for at in keepers]
-        self._storage = storage = Storage(kept, grouping.of_layer, ops.block_size, ops.dtype)
+        self._storage = storage = Storage(kept, grouping.of_layer, ops.block_size, ops.cache_dtype)
         self.block_bytes = storage.block_bytes + model.own_cache_bytes * ops.block_size
 
         # Layers with the same view and heads share one plan.

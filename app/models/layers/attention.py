@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...loading.cache_scales import load_cache_scales
 from ...loading.weights import Weights
-from ...ops.base import Heads, Norm, ScoreBias, Scoring
+from ...ops.base import FP8, Heads, Norm, ScoreBias, Scoring
 from ...sharding.layers import Outputs, Projection, column_parallel, row_parallel
 from ...sharding.partition import HeadShare, head_share, scaled, shifted
 from ..base import CachedLayer
@@ -33,7 +34,7 @@ class SelfAttention:
         outputs = _qkv_outputs(spec, spec.inputs or model.hidden_size, path, share)
         self._qkv = column_parallel(weights, outputs)
         self._qk_norms = _qk_norms(spec, model, weights, path)
-        self._query_gains = bias = sinks = None
+        self._query_gains = bias = sinks = cache_scales = None
         if spec.rope and rope is not None:
             self._query_gains = spec.rope.query_gains(len(rope), rope.device)
         if spec.shares is not None:
@@ -45,7 +46,12 @@ class SelfAttention:
         if spec.sinks:
             sinks = weights.whole(path + spec.sinks, spec.heads, dtype=torch.float32)
             sinks = sinks[share.query.start : share.query.stop].clone()
-        self._scoring = Scoring(spec.scale or dim**-0.5, spec.window, bias, sinks, spec.soft_cap)
+        if self._ops.cache_dtype == FP8:
+            keeper = path if spec.shares is None else model.names.layer.format(spec.shares)
+            module = keeper + spec.out.rpartition(".")[0]
+            cache_scales = load_cache_scales(weights, module, spec.kv_heads, share.kv)
+        scale = spec.scale or dim**-0.5
+        self._scoring = Scoring(scale, spec.window, bias, sinks, spec.soft_cap, cache_scales)
         out = Projection(
             path + spec.out, model.hidden_size, spec.heads * dim, spec.out_bias, spec.transposed
         )
@@ -69,6 +75,7 @@ class SelfAttention:
             norms,
             spec.value_norm,
             self._query_gains,
+            self._scoring.cache_scales,
         )
         attended = cache.attention(queries, cache.blocks, positions, self._scoring)
         return ops.gate(attended, gates) if spec.gated else attended

@@ -6,8 +6,9 @@ latent into each head's key and value are applied to the head's query and output
 
 from torch import Tensor
 
+from ...errors import StartupError
 from ...loading.weights import Weights
-from ...ops.base import Heads, Scoring
+from ...ops.base import FP8, Heads, Scoring
 from ...sharding.layers import Projection, column_parallel, row_parallel
 from ...sharding.partition import head_share, scaled
 from ..base import CachedLayer
@@ -26,6 +27,8 @@ class LatentAttention:
         path: str,
         rope: Tensor,
     ) -> None:
+        if weights.ops.cache_dtype == FP8:
+            raise StartupError("Latent attention has no FP8 cache; drop --kv-cache-dtype.")
         self._ops, self._spec, self._rope, group = weights.ops, spec, rope, weights.group
         path, width, rank = path + spec.module, model.hidden_size, spec.query_rank
         heads = head_share(spec.heads, 1, group.size, group.rank).query

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...sharding.group import Group
 from ...sharding.layers import Linear, ParallelVocabulary
-from ..base import Activation, Attention, Heads, Limits, Norm, Ops
+from ..base import FP8, Activation, Attention, Heads, Limits, Norm, Ops
 from ..experts import ExpertActivation, ExpertMatrices, Router
 from ..lora import AdaptedLinear, Lora
 from ..quantized import Quantized
@@ -149,13 +149,15 @@ class CpuOps(Ops):
         qk_norms: tuple[Norm, Norm] | None = None,
         value_norm: bool = False,
         query_gains: Tensor | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         """Each page of keys is stored transposed, as this back end's attention reads it."""
-        qkv = dense(qkv, cache.dtype)
+        dtype = qkv.dtype if cache.dtype == FP8 else cache.dtype
+        qkv = dense(qkv, dtype)
         positions, slots = dense(positions, torch.int32), dense(slots, torch.int32)
         (rows, width), (_, _, kv_heads, _, dim) = qkv.shape, cache.shape
         query_heads = width // dim - 2 * kv_heads
-        queries = empty(rows, query_heads * dim, cache.dtype)
+        queries = empty(rows, query_heads * dim, dtype)
         self._kernels.rotate_and_cache(
             qkv.data_ptr(),
             queries.data_ptr(),
@@ -166,6 +168,7 @@ class CpuOps(Ops):
             qk_norms and qk_norms[0].weight.data_ptr(),
             qk_norms and qk_norms[1].weight.data_ptr(),
             address(query_gains),
+            address(cache_scales),
             qk_norms[0].eps if qk_norms else 0,
             value_norm,
             rows,
@@ -173,7 +176,7 @@ class CpuOps(Ops):
             kv_heads,
             dim,
             0 if rope is None else rope.shape[1] // 2,
-            FORMATS[cache.dtype],
+            FORMATS[dtype],
             FORMATS[qk_norms[0].weight.dtype] if qk_norms else 0,
         )
         return queries

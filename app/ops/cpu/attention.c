@@ -35,6 +35,7 @@ typedef struct {
     const void *queries, *cache;
     void *out;
     const float *biases, *sinks;
+    const float *cache_scales;  // [key or value][KV head], if the cache is FP8
     Bias bias;
     long reach, window;
     float scale, soft_cap;
@@ -216,14 +217,19 @@ static void transpose_page(const float *keys, float *values, long dims) {
         for (long key = 0; key < PAGE; key++) values[key * dims + dim] = keys[dim * PAGE + key];
 }
 
-// The pages are read where they lie, unless they hold 16-bit values or rows of part of a vector.
+// A page is a whole number of vectors.
+static void widen_fp8(float *to, const uint8_t *codes, long count, float scale) {
+    for (long i = 0; i < count; i += LANES) store(to + i, from_fp8(codes + i) * (256 * scale));
+}
+
+// The pages are read where they lie, unless they hold narrower values or rows of part of a vector.
 static Segment find_segment(const Job *job, const Tile *tile, long kv_head, long start,
                             long first_key, long last_key) {
     const Plan *plan = job->plan;
     const long size = PAGE * plan->dim;
     const int32_t *blocks =
         plan->block_tables + (long)tile->sequence * plan->table_width + start / PAGE;
-    const int in_place = job->format == FLOAT32 && plan->dim % LANES == 0;
+    const int in_place = job->format == FLOAT32 && !job->cache_scales && plan->dim % LANES == 0;
     const int parts = plan->latent ? 1 : 2;
     float *copies = in_place && parts == 2 ? NULL : scratch(FOR_TASK, 2 * PAGES * size + LANES);
     Segment segment = {.start = start};
@@ -232,7 +238,10 @@ static Segment find_segment(const Job *job, const Tile *tile, long kv_head, long
         for (int is_value = 0; is_value < parts; is_value++) {
             long at = (((long)blocks[page] * parts + is_value) * plan->kv_heads + kv_head) * size;
             float *copy = in_place ? NULL : copies + (2 * page + is_value) * size;
-            if (copy) widen(copy, job->cache, job->format, at, size);
+            if (job->cache_scales)
+                widen_fp8(copy, (const uint8_t *)job->cache + at, size,
+                          job->cache_scales[is_value * plan->kv_heads + kv_head]);
+            else if (copy) widen(copy, job->cache, job->format, at, size);
             (is_value ? segment.values : segment.keys)[page] =
                 copy ? copy : (const float *)job->cache + at;
         }
@@ -330,14 +339,15 @@ static void attend_tile(const void *argument, long task) {
 }
 
 void attend(const Plan *plan, const void *queries, const void *cache, void *out,
-            const float *biases, const float *sinks, float scale, float soft_cap, Bias bias,
-            int reach, int window, Format format) {
+            const float *biases, const float *sinks, const float *cache_scales, float scale,
+            float soft_cap, Bias bias, int reach, int window, Format format) {
     Job job = {plan,
                queries,
                cache,
                out,
                biases,
                sinks,
+               cache_scales,
                bias,
                reach,
                window,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import Attention, Heads, Limits, Ops, Scoring, Spans
+from ..base import FP8, Attention, Heads, Limits, Ops, Scoring, Spans
 from ..tiles import cut_into_tiles
 from .formats import BIASES, FORMATS, address, dense
 from .memory import empty
@@ -46,12 +46,13 @@ class PagedAttention(Attention):
     def __call__(
         self, queries: Tensor, cache: Tensor, positions: Tensor, scoring: Scoring
     ) -> Tensor:
-        queries, biases, kind, reach = dense(queries, cache.dtype), None, 0, 0
+        dtype = queries.dtype if cache.dtype == FP8 else cache.dtype
+        queries, biases, kind, reach = dense(queries, dtype), None, 0, 0
         if bias := scoring.bias:
             biases, kind = dense(bias.values, torch.float32), BIASES[bias.kind]
             reach = biases.shape[-1] // 2
         sinks = None if scoring.sinks is None else dense(scoring.sinks, torch.float32)
-        out = empty(queries.shape[0], self._out_width, cache.dtype)
+        out = empty(queries.shape[0], self._out_width, dtype)
         self._kernels.attend(
             self._address,
             queries.data_ptr(),
@@ -59,11 +60,12 @@ class PagedAttention(Attention):
             out.data_ptr(),
             address(biases),
             address(sinks),
+            address(scoring.cache_scales),
             scoring.scale,
             scoring.soft_cap,
             kind,
             reach,
             scoring.window,
-            FORMATS[cache.dtype],
+            FORMATS[dtype],
         )
         return out

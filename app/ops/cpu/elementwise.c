@@ -123,6 +123,7 @@ typedef struct {
     const float *rope;  // [position][cosines, then sines]
     const void *norm_weights[2];
     const float *query_gains;
+    const float *cache_scales;  // [key or value][KV head], if the cache is FP8
     float eps;
     int value_norm;
     long query_heads, kv_heads, dim, pairs;
@@ -163,6 +164,14 @@ static void cache_head(void *cache, Format format, long page, long slot, float *
     }
 }
 
+static void cache_fp8_head(uint8_t *cache, float scale, long page, long slot, const float *head,
+                           long dim, int is_value) {
+    bytes codes[divide_up(dim, LANES)];
+    for (long i = 0; i < dim; i += LANES) codes[i / LANES] = to_fp8(load(head + i) / scale);
+    uint8_t *first = cache + page * PAGE * dim + slot % PAGE * (is_value ? dim : 1);
+    for (long i = 0; i < dim; i++) first[is_value ? i : i * PAGE] = ((uint8_t *)codes)[i];
+}
+
 static void rotate_row(const void *job, long row) {
     const RotationJob *r = job;
     const long dim = r->dim, queries = r->query_heads, heads = queries + 2 * r->kv_heads;
@@ -182,6 +191,9 @@ static void rotate_row(const void *job, long row) {
                 store(head + i, load(head + i) * r->query_gains[r->positions[row]]);
         if (index < queries)
             narrow(r->queries, r->format, (row * queries + index) * dim, head, dim);
+        else if (r->cache_scales)
+            cache_fp8_head(r->cache, r->cache_scales[index - queries], first_page + index - queries,
+                           slot, head, dim, index >= queries + r->kv_heads);
         else
             cache_head(r->cache, r->format, first_page + index - queries, slot, head, dim,
                        index >= queries + r->kv_heads);
@@ -190,12 +202,12 @@ static void rotate_row(const void *job, long row) {
 
 void rotate_and_cache(const void *qkv, void *queries, void *cache, const int32_t *positions,
                       const int32_t *slots, const float *rope, const void *query_norm,
-                      const void *key_norm, const float *query_gains, float eps, int value_norm,
-                      int rows, int query_heads, int kv_heads, int dim, int pairs, Format format,
-                      Format weight_format) {
+                      const void *key_norm, const float *query_gains, const float *cache_scales,
+                      float eps, int value_norm, int rows, int query_heads, int kv_heads, int dim,
+                      int pairs, Format format, Format weight_format) {
     RotationJob job = {qkv, queries, cache, positions, slots, rope, {query_norm, key_norm},
-                       query_gains, eps, value_norm, query_heads, kv_heads, dim, pairs, format,
-                       weight_format};
+                       query_gains, cache_scales, eps, value_norm, query_heads, kv_heads, dim,
+                       pairs, format, weight_format};
     // Keys are written a cache line apart, so each counts for a line.
     run_tasks(rotate_row, &job, rows, (long)rows * (query_heads + PAGE * kv_heads) * dim);
 }

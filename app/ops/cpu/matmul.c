@@ -71,10 +71,6 @@ INLINE Scaling scaling_of(Format format, const Panel *panel, long run, int strip
                       -high * to_floats(load_bytes(panel->zeros + at + HALF))}};
 }
 
-INLINE floats from_fp8(const uint8_t *codes) {
-    return from_float16(load_signed_bytes(codes) << 7 & 0xbfff);
-}
-
 // One input's weights. In bfloat16 and in 4 bits, outputs i and HALF + i share a word or a byte.
 INLINE Strip decode(Format format, const uint8_t *codes, int strip, const float *table,
                     Scaling by) {

@@ -36,7 +36,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
 
-// How values are stored. Only weights come in the formats after BFLOAT16.
+// How values are stored. Activations come in none of the formats after BFLOAT16.
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, FP8, INT4, TABLE4, MXFP4 } Format;
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
@@ -201,6 +201,22 @@ INLINE shorts to_float16(floats values) {
     floats finite = choose(size < 0x1p-14f, (floats)subnormal, (floats)normal);
     words result = (words)choose(size < 0x1p16f, finite, (floats)special);
     return __builtin_convertvector(result | ((words)values >> 16 & 0x8000), shorts);
+}
+
+// A 256th of their values, since the exponent of float16 starts lower.
+INLINE floats from_fp8(const uint8_t *codes) {
+    return from_float16(load_signed_bytes(codes) << 7 & 0xbfff);
+}
+
+// The nearest codes. They saturate, and NaN becomes zero.
+INLINE bytes to_fp8(floats values) {
+    values = choose(values == values, values, splat(0));
+    floats size = smaller(magnitude(values), splat(448));
+    words bits = (words)size;
+    words normal = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    words subnormal = (words)(size + 0x1p14f) & 15;
+    words codes = (words)choose(size < 0x1p-6f, (floats)subnormal, (floats)normal);
+    return __builtin_convertvector(codes | ((words)values >> 24 & 0x80), bytes);
 }
 
 INLINE floats round_to_bfloat16(floats values) {

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ...sharding.layers import Linear
-from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
+from ..base import FP8, Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from ..experts import ExpertActivation, ExpertMatrices, Experts, Router
 from ..lora import Lora
 from ..quantized import Quantized
 from ..recurrent import Recurrence, StateShape
 from . import elementwise, gating, indexing, sampling
+from .attention.fp8 import Fp8Attention
 from .attention.latent import rotate_and_cache_latent
 from .attention.paged import PagedAttention
 from .attention.plan import PAGE
@@ -126,15 +127,16 @@ class CudaOps(Ops):
         qk_norms: tuple[Norm, Norm] | None = None,
         value_norm: bool = False,
         query_gains: Tensor | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
-        return elementwise.rotate_and_cache(
-            qkv, cache, positions, slots, rope, qk_norms, self._early, value_norm, query_gains
-        )
+        options = self._early, value_norm, query_gains, cache_scales
+        return elementwise.rotate_and_cache(qkv, cache, positions, slots, rope, qk_norms, *options)
 
     rotate_and_cache_latent = staticmethod(rotate_and_cache_latent)
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
-        return PagedAttention(self, heads, limits, causal, self.chip, self._early)
+        kind = Fp8Attention if self.cache_dtype == FP8 else PagedAttention
+        return kind(self, heads, limits, causal, self.chip, self._early)
 
     def recurrence(self, shape: StateShape) -> Recurrence:
         return TiledRecurrence(shape, self)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..base import Activation, Norm
+from .e4m3 import encode
 from .launch import admit_next, await_inputs, launch
 
 
@@ -136,6 +137,7 @@ def _rotate_kernel(
     k_gain: tl.tensor,
     eps: tl.tensor,
     query_gains: tl.tensor,
+    cache_scales: tl.tensor,
     GAP: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     HEADS: tl.constexpr,
@@ -184,9 +186,17 @@ def _rotate_kernel(
     tl.store(queries + (token * HEADS + heads) * DIM + dims, result, live & is_query)
 
     page = slot // PAGE * (2 * KV_HEADS) + heads - HEADS
-    finite = tl.where(tl.abs(result.to(tl.float32)) < float("inf"), result, 0.0)
-    cached = live & (tl.where(is_query, -1, slot) >= 0)
-    tl.store(cache + (page * PAGE + slot % PAGE) * DIM + dims, finite, cached)
+    if cache_scales is None:
+        finite = tl.where(tl.abs(result.to(tl.float32)) < float("inf"), result, 0.0)
+        cached = live & (tl.where(is_query, -1, slot) >= 0)
+        tl.store(cache + (page * PAGE + slot % PAGE) * DIM + dims, finite, cached)
+    elif (slot >= 0) & ((tl.program_id(1) + 1) * HEAD_BLOCK > HEADS):
+        is_cached = ~is_query & (heads < HEADS + 2 * KV_HEADS)
+        scales = tl.load(cache_scales + heads - HEADS, is_cached, 1.0)
+        codes = encode(tl.div_rn(tl.where(is_value, stored, x), scales))
+        target, place = cache + page * (PAGE * DIM), slot % PAGE
+        tl.store(target + place * DIM + dims, codes, live & ~is_query & ~is_value)
+        tl.store(target + dims * PAGE + place, codes, live & is_value)  # as attention/fp8.py reads
 
 
 def rotate_and_cache(
@@ -199,12 +209,15 @@ def rotate_and_cache(
     early: bool,
     value_norm: bool = False,
     query_gains: Tensor | None = None,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, page, dim = cache.shape
     all_heads, dim_block = qkv.shape[1] // dim, triton.next_power_of_2(dim)
     heads, head_block = all_heads - 2 * kv_heads, min(16, 2048 // dim_block)
     queries = qkv.new_empty(len(qkv), heads * dim)
     gains = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None,) * 3
+    if cache_scales is not None:
+        cache, cache_scales = cache.view(torch.uint8), cache_scales if kv_heads else None
     launch(
         _rotate_kernel,
         (len(qkv), triton.cdiv(all_heads, head_block)),
@@ -216,6 +229,7 @@ def rotate_and_cache(
         rope,
         *gains,
         query_gains,
+        cache_scales,
         GAP=qkv.stride(0) - qkv.shape[1],
         VALUE_NORM=value_norm,
         HEADS=heads,

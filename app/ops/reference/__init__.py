@@ -15,7 +15,7 @@ from ...sharding.layers import Linear
 from ..base import Activation, Attention, Heads, Limits, Norm, Ops, QuantizedLinear
 from ..experts import SWIGLU_ALPHA, SWIGLU_LIMIT, ExpertActivation, ExpertMatrices, Experts, Router
 from ..lora import Lora
-from ..quantized import Quantized
+from ..quantized import FP8_MAX, Quantized
 from ..recurrent import Recurrence, StateShape
 from . import sampling
 from .attention import ReferenceAttention
@@ -81,6 +81,7 @@ class ReferenceOps(Ops):
         qk_norms: tuple[Norm, Norm] | None = None,
         value_norm: bool = False,
         query_gains: Tensor | None = None,
+        cache_scales: Tensor | None = None,
     ) -> Tensor:
         _, _, kv_heads, _, dim = cache.shape
         heads = qkv.to(torch.float32, copy=True).view(len(qkv), -1, dim)
@@ -96,7 +97,7 @@ class ReferenceOps(Ops):
         if query_gains is not None:
             queries *= query_gains[positions, None, None]
         if kv_heads:
-            _store(heads[:, count:], cache, slots)
+            _store(heads[:, count:], cache, slots, cache_scales)
         return queries.flatten(1).to(qkv.dtype)
 
     def rotate_and_cache_latent(
@@ -144,9 +145,13 @@ def _rotate(heads: Tensor, angles: Tensor, interleaved: bool = False) -> None:
     first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
 
-def _store(entries: Tensor, cache: Tensor, slots: Tensor) -> None:
+def _store(entries: Tensor, cache: Tensor, slots: Tensor, scales: Tensor | None = None) -> None:
     _, parts, kv_heads, block_size, dim = cache.shape
-    entries = entries.to(cache.dtype).nan_to_num(0, 0, 0)
+    if scales is None:
+        entries = entries.to(cache.dtype).nan_to_num(0, 0, 0)
+    else:
+        scaled = (entries / scales.view(-1, 1)).nan_to_num(0).clamp(-FP8_MAX, FP8_MAX)
+        entries = scaled.to(cache.dtype)
     if slots.min() < 0:
         entries, slots = entries[slots >= 0], slots[slots >= 0]
     cache[slots // block_size, :, :, slots % block_size] = entries.view(-1, parts, kv_heads, dim)

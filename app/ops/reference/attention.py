@@ -98,6 +98,9 @@ class ReferenceAttention(Attention):
             pages.index_select(0, rows.flatten()).view(shape).float()
             for rows in segment.pages.unbind(1)
         )
+        if scoring.cache_scales is not None:
+            for part, scales in zip((keys, *stored_values), scoring.cache_scales, strict=True):
+                part.mul_(scales[:, None, None])
         values = stored_values[0] if stored_values else keys[..., : self.heads.latent]
         scores = tiles[live] @ keys.mT
         if cap := scoring.soft_cap:

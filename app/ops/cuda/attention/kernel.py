@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..e4m3 import decode
 from ..gating import tanh
 from ..launch import admit_next, await_inputs
 from . import plan as layout
@@ -13,6 +14,7 @@ PAGE, SEGMENT = tl.constexpr(layout.PAGE), tl.constexpr(layout.SEGMENT)
 HEADER, JOB_FIELDS = tl.constexpr(layout.HEADER), tl.constexpr(layout.JOB_FIELDS)
 SMALL_TILE = tl.constexpr(16)  # of large heads, on chips with little shared memory
 LOG2_E = tl.constexpr(1.4426950408889634)
+FLOAT16_MAX = tl.constexpr(65504.0)
 
 # A running softmax, in base 2: each row's highest score, sum of weights and weighted values.
 # Triton tries to compile the names in annotations, so those that are not its own are quoted.
@@ -65,9 +67,30 @@ def _load_page(
 
 
 @triton.jit
+def _load_transposed_page(
+    cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, HAS_TMA: tl.constexpr
+) -> tl.tensor:
+    if HAS_TMA:  # the rows past DIM are another page's, and their sums are dropped
+        return cache.load([page * DIM, 0])
+    else:
+        dims = tl.arange(0, DIMS)[:, None]
+        cells = dims * PAGE + tl.arange(0, PAGE)[None, :]
+        return tl.load(cache + page.to(tl.int64) * (PAGE * DIM) + cells, dims < DIM, 0)
+
+
+@triton.jit
+def _with_scale(state: "State", value_scale: "Any") -> "State":
+    """Of an FP8 cache. Each segment gets it before it is merged, wherever that happens."""
+    peak, mass, total = state
+    if value_scale is not None:
+        total *= value_scale
+    return peak, mass, total
+
+
+@triton.jit
 def _score_bias(rows: "Any", keys: tl.tensor, scoring: "Any", BIAS: tl.constexpr) -> tl.tensor:
     _, _, heads, positions, _, _ = rows
-    scale, _, bias, reach = scoring
+    scale, _, _, bias, reach = scoring
     distance = keys[None, :] - positions[:, None]
     if BIAS == "alibi":
         return tl.load(bias + heads)[:, None] * distance.to(tl.float32)
@@ -101,8 +124,8 @@ def _add_page(
 ) -> "State":
     peak, mass, total = state
     q, q_rotary, _, positions, last_keys, seen_by_all = rows
-    cache, table, kv_head = pages
-    scale, window, _, _ = scoring
+    cache, value_pages, table, kv_head = pages
+    _, scale, window, _, _ = scoring
     if ROTARY:  # latent attention: the latent is most of the key, and all of the value
         block = tl.load(table + start // PAGE).to(tl.int64)
         entries = cache + (block * PAGE + tl.arange(0, PAGE)) * (DIM + ROTARY)
@@ -111,7 +134,10 @@ def _add_page(
         scores = tl.dot(q, values.T, scores)
     else:
         page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
-        scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
+        if value_pages is not None:
+            scores = tl.dot(q, decode(_load_page(cache, page, DIM, q.shape[1], HAS_TMA).T))
+        else:
+            scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
     if SOFT_CAP is not None:
         scores, factor = tanh(scores * (scale / SOFT_CAP)), SOFT_CAP * LOG2_E
@@ -123,7 +149,10 @@ def _add_page(
         scores = tl.where(keys[None, :] > (positions - window)[:, None], scores, -float("inf"))
     top = tl.maximum(peak, tl.max(scores, 1) * factor)
     weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
-    if not ROTARY:
+    if value_pages is not None:
+        codes = _load_transposed_page(value_pages, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
+        values = decode(codes.T)
+    elif not ROTARY:
         values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
     elif q.shape[0] == SMALL_TILE:  # with no room to keep the page, it is read again
         dims = tl.arange(0, q.shape[1])[None, :]
@@ -136,6 +165,8 @@ def _add_page(
 def attention_kernel(
     queries: tl.tensor,
     cache: "Any",
+    value_pages: "Any",
+    cache_scales: tl.tensor,
     token_positions: tl.tensor,
     token_last_keys: tl.tensor,
     plan: tl.tensor,
@@ -162,7 +193,10 @@ def attention_kernel(
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A fixed number of programs take jobs in turn, so one CUDA graph serves every plan."""
+    """A fixed number of programs take jobs in turn, so one CUDA graph serves every plan.
+
+    Only an FP8 cache has `value_pages`, another view of it, and `cache_scales`.
+    """
     admit_next(EARLY)
     turn, turns = tl.program_id(0), tl.load(plan + 2 * NARROW) * KV_HEADS
     jobs = plan + tl.load(plan + 2 * NARROW + 1)
@@ -187,22 +221,29 @@ def attention_kernel(
         else:
             q = tl.load(queries + cells, live[:, None] & (dims < DIM), 0.0)
             q_rotary = q
+        dot_scale, value_scale = scale, None
+        if cache_scales is not None:
+            q = tl.clamp(q.to(tl.float32), -FLOAT16_MAX, FLOAT16_MAX, tl.PropagateNan.ALL)
+            q = q.to(tl.float16)
+            dot_scale *= tl.load(cache_scales + kv_head)
+            value_scale = tl.load(cache_scales + KV_HEADS + kv_head)
 
         start = low
         if window is not None:
             earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
             start = tl.maximum(low, earliest) // PAGE * PAGE
         rows = q, q_rotary, heads, positions, last_keys, seen_by_all
-        pages = cache, table, kv_head
-        scoring = (scale, window, bias, reach)
+        pages = (cache, value_pages, table, kv_head)
+        scoring = (scale, dot_scale, window, bias, reach)
         state, part = _empty(TILE, DIMS), _empty(TILE, DIMS)
         for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments
             if not NARROW and at // SEGMENT * SEGMENT == at:
-                state, part = _merge(state, part), _empty(TILE, DIMS)
+                state, part = _merge(state, _with_scale(part, value_scale)), _empty(TILE, DIMS)
             part = _add_page(
                 part, rows, pages, scoring, at, KV_HEADS, DIM, ROTARY, BIAS, SOFT_CAP, HAS_TMA
             )
 
+        part = _with_scale(part, value_scale)
         peak, mass, total = part if NARROW else _merge(state, part)
         if split:
             parts = tl.load(plan + HEADER + tokens, live, 0) + (split - 1)

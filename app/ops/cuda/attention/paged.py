@@ -101,7 +101,7 @@ class PagedAttention(Attention):
             launch(
                 attention_kernel,
                 (programs,),
-                *(queries, pages, positions, self._last_keys, *shared),
+                *(queries, *pages, positions, self._last_keys, *shared),
                 *(scoring.scale, scoring.window or None, bias and bias.values),
                 bias.values.shape[1] // 2 if bias and bias.kind == "table" else None,
                 KV_HEADS=heads.kv,
@@ -122,12 +122,12 @@ class PagedAttention(Attention):
         launch(merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
         return result
 
-    def _pages(self, cache: Tensor, scoring: Scoring) -> Any:
+    def _pages(self, cache: Tensor, scoring: Scoring) -> tuple[Any, ...]:
         """The cache as the Triton kernel takes it."""
         pages = cache.view(-1, self.heads.dim)
         if self._has_tma:
-            return TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims])
-        return pages
+            return TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims]), None, None
+        return pages, None, None
 
     def _launches_narrow(self, tokens: int) -> bool:
         """For a few tokens, a second kernel would cost more than it saves."""
