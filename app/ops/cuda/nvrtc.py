@@ -1,6 +1,9 @@
 """Compiles and launches CUDA C++ for Hopper, with libraries that torch's CUDA wheels depend on."""
 
 import ctypes
+import hashlib
+import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
+
+from .triton_cache import CheckedCache
 
 
 class Kernel:
@@ -22,7 +27,7 @@ class Kernel:
             _checked(driver.cuFuncSetAttribute(function, kind, value))
 
     def __call__(self, programs: int, threads: int, shared_memory: int, *arguments: Any) -> None:
-        """Each argument is a tensor, None, a tensor map, or a list that fills a struct of ints."""
+        """Each argument is a tensor, None, a tensor map, a struct, or a list of a struct's ints."""
         overlap, kinds = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
         overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
@@ -40,14 +45,37 @@ def load_kernels(
     source: Path, names: Sequence[str], strings: dict[str, str], most_shared_memory: int
 ) -> list[Kernel]:
     """Each of `strings` becomes a macro."""
+    binary, symbols = compile_cached(source, names, strings)
+    module = _checked(driver.cuModuleLoadData(binary))
+    functions = [_checked(driver.cuModuleGetFunction(module, name.encode())) for name in symbols]
+    return [Kernel(function, most_shared_memory) for function in functions]
+
+
+def compile_cached(
+    source: Path, names: Sequence[str], strings: dict[str, str]
+) -> tuple[bytes, list[str]]:
+    """The binary, and the symbol for each name. They are kept in Triton's cache."""
+    options = ["-arch=sm_90a", "-std=c++17", "--fmad=false"]
+    options += [f'-D{name}="{text}"' for name, text in strings.items()]
+    texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.cuh")))]
+    key = json.dumps([texts, list(names), options, nvrtc.nvrtcVersion()[1:]])
+    cache = CheckedCache(hashlib.sha256(key.encode()).hexdigest())
+    binary_file, symbols_file = cache.get_file("kernels.cubin"), cache.get_file("symbols.json")
+    if binary_file and symbols_file:
+        return Path(binary_file).read_bytes(), json.loads(Path(symbols_file).read_bytes())
+    binary, symbols = _compile(source, names, [*options, f"-I{source.parent}"])
+    cache.put(binary, "kernels.cubin")
+    cache.put(json.dumps(symbols), "symbols.json")
+    return binary, symbols
+
+
+def _compile(source: Path, names: Sequence[str], options: list[str]) -> tuple[bytes, list[str]]:
     program = _checked(
         nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
     )
     for name in names:
         _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
-    options = [b"-arch=sm_90a", b"-std=c++17", b"--fmad=false", b"-I" + bytes(source.parent)]
-    options += [f'-D{name}="{text}"'.encode() for name, text in strings.items()]
-    if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+    if nvrtc.nvrtcCompileProgram(program, len(options), list(map(os.fsencode, options)))[0]:
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         raise RuntimeError(log.decode().strip("\0\n"))
@@ -55,9 +83,7 @@ def load_kernels(
     _checked(nvrtc.nvrtcGetCUBIN(program, binary))
     symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode())) for name in names]
     _checked(nvrtc.nvrtcDestroyProgram(program))
-    module = _checked(driver.cuModuleLoadData(bytes(binary)))
-    functions = [_checked(driver.cuModuleGetFunction(module, symbol)) for symbol in symbols]
-    return [Kernel(function, most_shared_memory) for function in functions]
+    return bytes(binary), [symbol.decode() for symbol in symbols]
 
 
 def tensor_map(view: Tensor, box: Sequence[int], swizzled: bool) -> Any:
@@ -86,6 +112,8 @@ def tensor_map(view: Tensor, box: Sequence[int], swizzled: bool) -> Any:
 def _in_memory(argument: Any) -> Any:
     if isinstance(argument, driver.CUtensorMap):
         return ctypes.c_char.from_address(argument.getPtr())
+    if isinstance(argument, ctypes.Structure):
+        return argument
     if isinstance(argument, list):
         return (ctypes.c_int * len(argument))(*argument)
     return ctypes.c_void_p(None if argument is None else argument.data_ptr())
