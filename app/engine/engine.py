@@ -53,7 +53,7 @@ class Engine:
         self.holding = False  # new requests wait outside the scheduler
         self.frozen = False  # no step is launched
         self.control = Control(self, workers)
-        self.updates = Updates(self, workers, settings.enable_admin)
+        self.updates = Updates(self, workers, settings)
         self._workers, self._settings = workers, settings
         self._listeners: dict[Sequence, Listener] = {}
         self._held: list[dict[Sequence, Listener]] = []  # by request

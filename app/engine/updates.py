@@ -3,10 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..config import EngineSettings
 from ..errors import ConflictError, EngineError, RequestError, StartupError
+from ..loading.hub import fetch_model
 from ..protocol import (
     SLEEPING_PARTS,
     ApplyTensors,
@@ -39,10 +42,10 @@ _FILES_LOST = (
 class Updates:
     """Give each public operation to `Control.exclusively`."""
 
-    def __init__(self, engine: "Engine", workers: Supervisor, expected: bool) -> None:
-        """If updates are `expected`, a worker whose files have changed waits for new ones."""
+    def __init__(self, engine: "Engine", workers: Supervisor, settings: EngineSettings) -> None:
         self._engine, self._control, self._workers = engine, engine.control, workers
-        self._expected = expected
+        self._hub_settings = replace(settings, revision=None)
+        self._expected = settings.enable_admin  # so a restart whose files have changed can wait
         self._dropped = False  # the weights, by a sleep of level 2
         self._lost: str | None = None  # why the workers' weights are not the right ones
         self._joined = False  # the trainer's group
@@ -54,7 +57,11 @@ class Updates:
         self._revived = asyncio.Event()
         self._replacing_workers = False
 
-    async def from_disk(self, folder: Path) -> None:
+    async def from_disk(self, model: str) -> None:
+        try:
+            folder = await asyncio.to_thread(fetch_model, model, self._hub_settings)
+        except (StartupError, OSError, RuntimeError) as error:  # too long, or of no user's home
+            raise RequestError(str(error), "model_path") from None
         async with self._control.drained():
             await self._control.settle()
             files = await asyncio.to_thread(self._workers.fingerprint, folder)
@@ -125,10 +132,10 @@ class Updates:
             if mode == "abort":
                 engine.fail_open("The server was put to sleep with mode=abort.")
             await control.drain()
-            await self._control.settle()
-            if not self._control.no_workers:
+            await control.settle()
+            if not control.no_workers:
                 await control.command(Sleep(level))
-            self._control.asleep = set(SLEEPING_PARTS)
+            control.asleep = set(SLEEPING_PARTS)
             if level > 1:
                 self._dropped, self._kept = True, set()
             await control.forget_prefixes()

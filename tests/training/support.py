@@ -47,6 +47,21 @@ def kill_worker(server):
     wait_until(lambda: server.metric("worker_restarts_total") > restarts)
 
 
+def pause_during(server, mode, pool, request):
+    """Returns the request's future. It has two steps behind it, or three, when the pause comes."""
+    [worker] = server.workers
+    worker.suspend()
+    try:
+        answered = pool.submit(request)
+        wait_until(lambda: server.metric("num_requests_running"))
+        paused = pool.submit(post, server, f"/pause?mode={mode}&clear_cache=false")
+        wait_until(lambda: server.http.get("/is_paused").json()["is_paused"])
+    finally:
+        worker.resume()
+    paused.result()
+    return answered
+
+
 def open_store(size):
     listener = socket.create_server(("127.0.0.1", 0))
     port, timeout = listener.getsockname()[1], timedelta(seconds=60)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tailrace.worker.trainer_group import nccl_id_in
-from tests.support.server import wait_until
 from tests.training.support import (
     REQUEST,
     Trainer,
@@ -16,6 +15,7 @@ from tests.training.support import (
     describe,
     fresh_prompt_bits,
     kill_worker,
+    pause_during,
     post,
 )
 
@@ -100,11 +100,11 @@ def test_a_kept_request_goes_on_with_the_new_weights_and_none_of_the_old_cache(s
     trainer, [worker] = join(server), server.workers
     with ThreadPoolExecutor() as pool:
         before = server.metric("generation_tokens_total")
-        request = pool.submit(server.choice, **REQUEST | {"max_tokens": 900})
-        wait_until(lambda: server.metric("generation_tokens_total") > before)
-        post(server, "/pause?mode=keep&clear_cache=false")
+        body = REQUEST | {"max_tokens": 12}
+        request = pause_during(server, "keep", pool, lambda: server.choice(**body))
         written = int(server.metric("generation_tokens_total") - before)
         trainer.update(dict(new_model.named_parameters()))
+        assert written
         assert not request.done()
         post(server, "/resume")
     tokens, logprobs = request.result()["token_ids"], request.result()["logprobs"]["token_logprobs"]
@@ -126,6 +126,8 @@ ONE = {"names": [NORM], "dtype_names": ["float32"], "shapes": [[48]]}
         ("/update_weights", {"update_info": ONE | {"shapes": []}}, "equally long"),
         ("/update_weights", {"update_info": ONE | {"dtype_names": ["load"]}}, "dtype_names"),
         ("/start_weight_update", {"is_checkpoint_format": False}, "is_checkpoint_format"),
+        ("/update_weights_from_disk", {"model_path": "/" + "a" * 300}, "too long"),
+        ("/update_weights_from_disk", {"model_path": ""}, "model_path"),
         ("/sleep?level=3", {}, "level"),
         ("/wake_up?tags=graphs", {}, "tags"),
         ("/pause?mode=stop", {}, "mode"),

@@ -1,14 +1,13 @@
 """Sleep, pauses and the prefix cache."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
 
 from tests.support.server import wait_until
-from tests.training.support import REQUEST, bits, fresh_prompt_bits, kill_worker, post
-
-LONG = REQUEST | {"max_tokens": 900}
+from tests.training.support import REQUEST, bits, fresh_prompt_bits, kill_worker, pause_during, post
 
 
 def is_sleeping(server):
@@ -17,13 +16,6 @@ def is_sleeping(server):
 
 def cached_tokens(server):
     return server.complete(**REQUEST)["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def begin(pool, server, work, *arguments, **body):
-    before = server.metric("generation_tokens_total")
-    future = pool.submit(work, *arguments, **body)
-    wait_until(lambda: server.metric("generation_tokens_total") > before)
-    return future
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -58,10 +50,10 @@ def test_a_worker_that_dies_asleep_is_replaced_on_waking(server):
 
 
 def test_an_open_request_keeps_its_bits_through_all_of_it(server):
-    wanted = server.choice(**LONG)
+    wanted = server.choice(**REQUEST)
     with ThreadPoolExecutor() as pool:
-        request = begin(pool, server, server.choice, **LONG)
-        for path in "/reset_prefix_cache", "/pause?mode=keep", "/sleep", "/resume":
+        request = pause_during(server, "keep", pool, lambda: server.choice(**REQUEST))
+        for path in "/reset_prefix_cache", "/sleep", "/resume":
             post(server, path)
         assert not request.done()
         post(server, "/wake_up")
@@ -78,15 +70,15 @@ def test_reset_prefix_cache(server):
 
 def test_a_pause_holds_new_requests_and_may_abort_open_ones(server):
     with ThreadPoolExecutor() as pool:
-        aborted = begin(pool, server, post, server, "/v1/completions", 503, **LONG)
-        post(server, "/pause?mode=abort")
+        refused = partial(post, server, "/v1/completions", 503, **REQUEST)
+        aborted = pause_during(server, "abort", pool, refused)
         assert "paused" in aborted.result()
-        assert server.http.get("/is_paused").json() == {"is_paused": True}
         with pytest.raises(httpx.ReadTimeout):
             server.http.post("/v1/completions", json=REQUEST, timeout=0.1)
         wait_until(lambda: not server.metric("num_requests_open"))
+        assert not server.metric("num_requests_waiting")
         held = pool.submit(server.choice, **REQUEST)
-        wait_until(lambda: server.metric("num_requests_open"))
+        wait_until(lambda: server.metric("num_requests_waiting"))
         assert not held.done()
         post(server, "/resume")
     assert held.result() == server.choice(**REQUEST)

@@ -1,16 +1,13 @@
 """What the admin routes and `LLM`'s methods do, with the fields that vLLM and SGLang take."""
 
-import asyncio
-import dataclasses
 from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import Base64Bytes, Field, model_validator
 
 from ...engine.control import PauseMode
-from ...errors import RequestError, StartupError
+from ...errors import RequestError
 from ...generation.service import Service
-from ...loading.hub import fetch_model
 from ...protocol import NCCL_ID_BYTES, SLEEPING_PARTS, JoinTrainer, ReceiveTensors
 from ..http.body import Schema
 
@@ -35,12 +32,7 @@ class UpdateFromDisk(Operation):
     model_path: str = Field(min_length=1, pattern="^[^\0]*$", max_length=4096)
 
     async def _run(self, service: Service) -> None:
-        settings = dataclasses.replace(service.settings, revision=None)
-        try:
-            folder = await asyncio.to_thread(fetch_model, self.model_path, settings)
-        except (StartupError, OSError) as error:
-            raise RequestError(str(error), "model_path") from None
-        await service.engine.updates.from_disk(folder)
+        await service.engine.updates.from_disk(self.model_path)
 
 
 class _Packing(Schema):
