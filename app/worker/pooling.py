@@ -18,13 +18,11 @@ from ..models.encoder import EncoderSpec, TextEncoder
 from ..models.families import bert, read_spec
 from ..models.spec import ModelSpec
 from ..ops.base import Limits
-from ..protocol import Progress, Start, StepPlan, StepResult
+from ..protocol import MAX_STEPS_IN_FLIGHT, Progress, Start, StepPlan, StepResult
 from ..sharding.layers import Projection
 from .device import choose_dtype, choose_limits
 from .pooler import HeadLayer, Pooler
 from .runner import Forward, Runner
-
-MAX_STEPS_IN_FLIGHT = 3
 
 
 class PoolingRunner(Runner):

@@ -15,6 +15,8 @@ class SleepingMemory:
     """The cache and the graphs' scratch space wake as zeros. The rest lies with the weights."""
 
     def __init__(self, device: torch.device) -> None:
+        # Trainers often ask for these in the environment, and torch would then bypass the pools.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         self._device = device
         self.weights, self.cache = Pool(device), Pool(device)
         self._scratch = [self.cache]

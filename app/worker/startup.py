@@ -90,14 +90,15 @@ class LoadedModel:
             raise StartupError(
                 f"It would run in {dtype}, but the model runs in {self._dtype}; start with --dtype."
             )
-        torch.set_num_threads(self._threads)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads)  # as many as the first load had
         try:
             if _keeps_addresses(self._device):
                 self._overwrite(start, tensors)
             else:
                 self._rebuild(source)
         finally:
-            torch.set_num_threads(1)
+            torch.set_num_threads(threads)
         self.start, self._weights_dropped = start, False
 
     def sleep(self, level: int) -> None:
