@@ -15,7 +15,7 @@ from serving import TAILRACE, running
 import tailrace
 from tailrace.bench.client import measure
 from tailrace.bench.workloads import WORKLOADS
-from tailrace.config import EngineSettings
+from tailrace.config import EngineSettings, flag_name
 from tailrace.loading.checkpoint import Checkpoint
 from tailrace.loading.hub import fetch_model
 from tailrace.loading.quant.integers import gptq_tensors
@@ -25,7 +25,7 @@ from tailrace.quantizer.dataset import read_pieces
 from tailrace.text.tokenizer import Tokenizer
 from tailrace.worker.startup import load_runner
 
-FORMATS = ["none", "int8", "fp8", "nf4", "fp4", "gptq", "nearest"]
+FORMATS = ["none", "int8", "fp8", "nf4", "fp4", "gptq", "nearest", "fp8-cache"]
 LENGTH, GROUP_SIZE = 512, 64
 
 
@@ -55,8 +55,10 @@ def write_nearest(source: Path, gptq: Path, folder: Path) -> None:
 
 
 @torch.inference_mode()
-def score(folder: Path, quantize: str | None, pieces: list[list[int]]) -> tuple[int, float]:
-    settings = EngineSettings(quantize=quantize, max_model_len=LENGTH, kv_cache_tokens=LENGTH)
+def score(folder: Path, options: dict[str, str], pieces: list[list[int]]) -> tuple[int, float]:
+    settings = EngineSettings.from_options(
+        options | {"max_model_len": LENGTH, "kv_cache_tokens": LENGTH}
+    )
     runner, ready = load_runner(Start(str(folder), settings, 2**30, 0, ""), lambda _: None)
     blocks, logprobs = [(0, 0, 0, list(range(ready.num_blocks)))], []
     for piece in pieces:
@@ -67,8 +69,9 @@ def score(folder: Path, quantize: str | None, pieces: list[list[int]]) -> tuple[
     return ready.weight_bytes, float(torch.tensor(logprobs).mean().neg().exp())
 
 
-def speeds(folder: Path, quantize: str | None, workloads: list[str]) -> list[float]:
-    with running([*TAILRACE, str(folder), *(["--quantize", quantize] if quantize else [])]) as up:
+def speeds(folder: Path, options: dict[str, str], workloads: list[str]) -> list[float]:
+    flags = [f"{flag_name(name)}={value}" for name, value in options.items()]
+    with running([*TAILRACE, str(folder), *flags]) as up:
         results = asyncio.run(measure(up.url, workloads, None, None))
     return [result.output_tokens_per_s for result in results]
 
@@ -94,14 +97,17 @@ def main(scratch: Path) -> None:
     if "nearest" in args.formats:
         write_nearest(source, folders["gptq"], folders["nearest"])
     for name in args.formats:
-        folder, quantize = folders.get(name, source), None if name in ("none", *folders) else name
+        folder = folders.get(name, source)
+        options = {} if name in ("none", *folders) else {"quantize": name}
+        if name == "fp8-cache":
+            options = {"kv_cache_dtype": "fp8"}
         cells = []
         if args.pieces:
-            size, perplexity = score(folder, quantize, held_out)
+            size, perplexity = score(folder, options, held_out)
             tokens = len(held_out) * (LENGTH - 1)
             cells += [f"{size / 1e6:.0f} MB", f"perplexity {perplexity:.3f} on {tokens} tokens"]
         if args.workloads:
-            rates = zip(args.workloads, speeds(folder, quantize, args.workloads), strict=True)
+            rates = zip(args.workloads, speeds(folder, options, args.workloads), strict=True)
             cells += [f"{workload} {rate:.1f} tokens/s" for workload, rate in rates]
         print(f"{name}: {', '.join(cells)}", flush=True)
 
