@@ -19,7 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tailrace.ops.base import DRAW, Heads, Limits, Norm, ScoreBias, Scoring, Spans
+from tailrace.ops.base import DRAW, FP8, Heads, Limits, Norm, ScoreBias, Scoring, Spans
 from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
 from tailrace.ops.cuda.moe.routing import route
@@ -77,6 +77,14 @@ def attention(
             Spans(np.array([0, tokens]), positions, np.array([tokens]), tables, 0, positions)
         )
     attend(queries, cache, empty(tokens).int(), scoring)
+
+
+def fp8_attention(dim: int, ops: CudaOps) -> None:
+    ops.cache_dtype, ints, scales = FP8, empty(64).int(), empty(2, 8)
+    qkv, cache = empty(64, 48 * dim, dtype=ops.dtype), empty(16, 2, 8, 64, dim, dtype=FP8)
+    queries = ops.rotate_and_cache(qkv, cache, ints, ints, empty(4096, dim), cache_scales=scales)
+    attend = ops.attention(Heads(32, 8, dim), Limits(64, 64, 4096))
+    attend(queries, cache, ints, Scoring(0.1, cache_scales=scales))
 
 
 def latent_attention(ops: CudaOps) -> None:
@@ -162,6 +170,7 @@ JOBS: dict[str, Callable[[CudaOps], None]] = {
     **{f"capped-attention-{dim}": partial(attention, dim, cap=50.0) for dim in (128, 256)},
     **{f"biased-attention-{dim}": partial(attention, dim, biased=True) for dim in (64, 128, 256)},
     **{f"image-attention-{dim}": partial(attention, dim, ahead=True) for dim in (128, 256)},
+    **{f"fp8-attention-{dim}": partial(fp8_attention, dim) for dim in (64, 128, 256, 512)},
     "latent-attention": latent_attention,
     "experts": partial(experts, None),
     **{f"experts-{kind}": partial(experts, kind) for kind in ("mxfp4", "int8")},
