@@ -229,5 +229,6 @@ class Supervisor:
 
 
 def _what_requests_rely_on(ready: Ready) -> Ready:
-    """Without the sizes, which differ between ranks."""
-    return replace(ready, weight_bytes=0, cache_bytes=0, drafter=None, findings={})
+    """Without the sizes, which differ between ranks, and words that may name a folder."""
+    bare = replace(ready, weight_bytes=0, cache_bytes=0, drafter=None, findings={})
+    return replace(bare, image_refusal="refused" if ready.image_refusal else "")
