@@ -136,7 +136,7 @@ def _load_eagle(
     config = read_config(folder, checkpoint)
     spec, scheme = read_eagle_spec(config, target), choose_scheme(folder, config, None)
     weights = Weights(checkpoint, large.ops, large.group, lambda _: None, "model.", scheme)
-    head = EagleHead(spec, checkpoint, weights, limits.context)
+    head = EagleHead(spec, weights, limits.context)
     check_unread(checkpoint, config)
     return head, weights.bytes
 

@@ -84,7 +84,7 @@ class Eagle:
         self.ids = torch.arange(VOCAB)
         if self.draft_vocab:
             preference = torch.rand(VOCAB).index_fill_(0, torch.tensor(list(b"abc")), 1)
-            self.ids = preference.topk(self.draft_vocab).indices.sort().values
+            self.ids = preference.topk(self.draft_vocab).indices  # not every trainer sorts
             tensors["d2t"] = self.ids - torch.arange(self.draft_vocab)
             tensors["t2d"] = torch.isin(torch.arange(VOCAB), self.ids)
             config["draft_vocab_size"] = self.draft_vocab

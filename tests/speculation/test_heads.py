@@ -187,7 +187,7 @@ def without(name):
         ({"draft_vocab_size": 99}, dict, "lm_head.weight has shape"),
         ({}, without("hidden_norm"), "no EAGLE-3 head"),
         ({}, without("d2t"), "lacks the tensor d2t"),
-        ({}, lambda ts: ts | {"d2t": ts["d2t"] + VOCAB}, "d2t must lead to rising token ids"),
+        ({}, lambda ts: ts | {"d2t": ts["d2t"] + VOCAB}, "d2t must lead to different token ids"),
         ({}, lambda ts: ts | {"t2d": ~ts["t2d"]}, "d2t and t2d name different tokens"),
         ({}, lambda ts: ts | {"mask_hidden": torch.ones(3)}, "no use for the tensor mask_hidden"),
     ],

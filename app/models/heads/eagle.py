@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ...errors import StartupError
-from ...loading.checkpoint import Checkpoint
 from ...loading.weights import Weights
 from ...sharding.layers import Projection, column_parallel
 from ..decoder import Layer
@@ -16,9 +15,7 @@ from .eagle_spec import EagleSpec
 class EagleHead(DraftHead):
     """Without an embedding or an `lm_head` of its own, it takes the large model's."""
 
-    def __init__(
-        self, own: EagleSpec, checkpoint: Checkpoint, weights: Weights, max_len: int
-    ) -> None:
+    def __init__(self, own: EagleSpec, weights: Weights, max_len: int) -> None:
         spec, ops, self._own, self.taps = own.model, weights.ops, own, own.taps
         width, rope = spec.hidden_size, spec.layers[0].mixer.rope
         assert rope
@@ -45,8 +42,7 @@ class EagleHead(DraftHead):
             self._lm_head = weights.vocabulary(
                 "lm_head", "lm_head", own.draft_vocab_size, width, tied=True
             )
-        ids = _token_ids(own, checkpoint)
-        self._token_ids = ids.to(ops.device) if len(ids) < spec.vocab_size else None
+        self._token_ids = _token_ids(own, weights)
         for module in "verifier_norm", "verifier_lm_head":  # for training
             weights.skip(module)
 
@@ -78,17 +74,21 @@ class EagleHead(DraftHead):
         return normed if self._own.norms_output else total
 
 
-def _token_ids(own: EagleSpec, checkpoint: Checkpoint) -> Tensor:
-    """Of the head's tokens. `d2t` holds how far each lies beyond its index; `t2d` marks them."""
+def _token_ids(own: EagleSpec, weights: Weights) -> Tensor | None:
+    """Of the head's tokens, unless they are the model's.
+
+    `d2t` holds how far each lies beyond its index, and `t2d` marks them among the model's.
+    """
     size, vocab_size = own.draft_vocab_size, own.model.vocab_size
-    ids, (d2t, t2d) = torch.arange(size), (checkpoint.resolve(n, "model.") for n in ("d2t", "t2d"))
-    if d2t in checkpoint.names or size < vocab_size:
-        offsets = checkpoint.raw(d2t)
-        if offsets.shape != ids.shape or offsets.is_floating_point():
-            raise StartupError(f"its d2t must hold an integer for each of its {size} tokens.")
-        ids += offsets
-        if ids[0] < 0 or ids[-1] >= vocab_size or (ids.diff() <= 0).any():
-            raise StartupError(f"its d2t must lead to rising token ids below {vocab_size}.")
-    if t2d in checkpoint.names and not checkpoint.raw(t2d).flatten().nonzero()[:, 0].equal(ids):
+    marks = weights.raw("t2d").flatten() if weights.has("t2d") else None
+    if size == vocab_size and not (weights.has("d2t") and weights.raw("d2t").any()):
+        return None
+    offsets = weights.raw("d2t")
+    if offsets.shape != (size,) or offsets.is_floating_point():
+        raise StartupError(f"its d2t must hold an integer for each of its {size} tokens.")
+    ids = torch.arange(size) + offsets
+    if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
+        raise StartupError(f"its d2t must lead to different token ids below {vocab_size}.")
+    if marks is not None and not marks.nonzero()[:, 0].equal(ids.sort().values):
         raise StartupError("its d2t and t2d name different tokens.")
-    return ids
+    return ids.to(weights.ops.device)
