@@ -1,14 +1,21 @@
 """The form of the log on stderr: lines of text, or a JSON object on each line."""
 
+import functools
 import json
 import logging
+import time
 from datetime import UTC, datetime
 
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        fields = getattr(record, "fields", {})
-        return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in fields.items())])
+        fields = [f" {name}={value}" for name, value in getattr(record, "fields", {}).items()]
+        return f"{_clock(int(record.created))} {record.levelname} {record.message}{''.join(fields)}"
+
+
+@functools.lru_cache(1)
+def _clock(second: int) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(second))
 
 
 class _Json(logging.Formatter):
@@ -30,8 +37,7 @@ _handler = logging.StreamHandler()
 
 def configure(form: str) -> None:
     """For a process that is Tailrace's own. A record may have a dict of `fields` as an extra."""
-    text = _Text("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
-    _handler.setFormatter(_Json() if form == "json" else text)
+    _handler.setFormatter(_Json() if form == "json" else _Text())
     logging.basicConfig(handlers=[_handler], force=True)
     logging.captureWarnings(form == "json")
     logging.getLogger(__package__).setLevel(logging.INFO)

@@ -14,6 +14,7 @@ from .http.lifetime import service_of
 
 router = APIRouter()
 
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "tailrace:"
 
 
@@ -21,7 +22,7 @@ _PREFIX = "tailrace:"
 async def metrics(request: Request) -> Response:
     """Metrics for Prometheus."""
     text = generate_latest(_EngineCollector(service_of(request)))
-    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(text, media_type=MEDIA_TYPE)
 
 
 class _EngineCollector(Collector):

@@ -61,7 +61,8 @@ class Choice(Listener):
         if delta := self._aside:
             self._aside = None
             return delta
-        self._catch_up(len(self.seq.tokens))
+        if self.quiet_until:
+            self._catch_up(len(self.seq.tokens))
         delta, self._unsent = self._unsent, Delta("", [], [], [], False, None)
         delta.finish_reason = self.finish_reason
         return delta
@@ -88,7 +89,8 @@ class Choice(Listener):
 
     def on_token(self, token: int, logprobs: Logprobs | None, finish: FinishReason | None) -> bool:
         seq = self.seq
-        self._catch_up(len(seq.tokens) - 1)
+        if self.quiet_until:
+            self._catch_up(len(seq.tokens) - 1)
         self.finish_reason = finish
         if seq.max_tokens:
             self._add(token, logprobs)
@@ -125,13 +127,11 @@ class Choice(Listener):
 
     def _catch_up(self, end: int) -> None:
         """Decode the tokens that arrived without `on_token`, and turn its calls back on."""
-        seq = self.seq
-        if self.quiet_until:
-            self.quiet_until = 0
-            if tokens := seq.tokens[seq.prompt_len + self._seen : end]:
-                self._seen += len(tokens)
-                self._unsent.token_ids += tokens
-                self._unsent.text += self._detokenizer.add_all(tokens)
+        seq, self.quiet_until = self.seq, 0
+        if tokens := seq.tokens[seq.prompt_len + self._seen : end]:
+            self._seen += len(tokens)
+            self._unsent.token_ids += tokens
+            self._unsent.text += self._detokenizer.add_all(tokens)
 
     def _add(self, token: int, logprobs: Logprobs | None) -> None:
         unsent, finish = self._unsent, self.finish_reason

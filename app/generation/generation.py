@@ -3,16 +3,15 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from itertools import islice
-from typing import Literal
 
 from ..engine.engine import Engine
-from ..errors import RequestError, TailraceError
+from ..errors import RequestError
 from .choice import Choice
 from .options import Options
 from .prompts import Prompt
 from .wakeups import Wakeups
+from .work import Usage, Work
 
 MAX_BACKLOG = 2**22  # tokens and alternatives that a request may hold for its reader
 _SCORED_TOKEN = 4  # a token with its logprob takes the memory of this many alternatives
@@ -20,19 +19,11 @@ _LONG_PROMPT = 4096
 _CHOICES_PER_UPDATE = 16
 
 
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-
-
-class Generation:
-    """Its owner must always call `cancel` when done with it, even if it has finished."""
-
+class Generation(Work):
     def __init__(
         self, engine: Engine, wakeups: Wakeups, options: Options, prompts: list[Prompt]
     ) -> None:
+        super().__init__()
         self.options = options
         top = options.logprobs
         self._entries_per_token = 1 if top is None else _SCORED_TOKEN + top
@@ -44,16 +35,12 @@ class Generation:
         self._engine, self._wakeups = engine, wakeups
         self._changed: dict[Choice, None] = {}
         self._finished = 0
-        self.error: TailraceError | None = None
-        self._wake = asyncio.Event()
         self._streaming = False
-        # On the monotonic clock, and 0 until they happen.
-        self.arrived_at, self.first_token_at, self.finished_at = time.monotonic(), 0.0, 0.0
 
     def notify(self, choice: Choice) -> None:
-        is_first = not self.first_token_at
-        self.backlog += self._entries_per_token * (choice.produced - choice.reported)
-        choice.reported = choice.produced
+        is_first, produced = not self.first_token_at, choice.produced
+        self.backlog += self._entries_per_token * (produced - choice.reported)
+        choice.reported = produced
         if choice.error or self.backlog > MAX_BACKLOG:
             self.error = choice.error or _too_much_output()
             self.cancel()
@@ -70,9 +57,9 @@ class Generation:
         if choice.prompt.images and (self.error or self.finished_at):
             asyncio.get_running_loop().call_soon(self._release_images)
         if self.error or self.finished_at or (self._streaming and is_first):
-            self._wakeups.first_or_last.add(self._wake)
+            self._wakeups.first_or_last.add(self._reader)
         elif self._streaming:
-            self._wakeups.mid_stream.add(self._wake)
+            self._wakeups.mid_stream.add(self._reader)
 
     def cancel(self) -> None:
         for choice in self.choices:
@@ -90,15 +77,13 @@ class Generation:
 
         A reader that lags gets several tokens at once, and never holds up the engine.
         """
-        self._streaming = True
+        self._streaming, most = True, 1 if singly else _CHOICES_PER_UPDATE
         while True:
-            if self._changed:
-                changed = list(islice(self._changed, 1 if singly else _CHOICES_PER_UPDATE))
+            if count := len(self._changed):
+                changed = list(self._changed if count <= most else islice(self._changed, most))
                 for choice in changed:
                     del self._changed[choice]
-                self.backlog = (
-                    self.backlog * len(self._changed) // (len(self._changed) + len(changed))
-                )
+                self.backlog = self.backlog * len(self._changed) // count
                 yield changed
                 if self._changed:
                     await asyncio.sleep(0)
@@ -107,14 +92,11 @@ class Generation:
             elif self.finished_at:
                 return
             else:
-                self._wake.clear()
-                await self._wake.wait()
+                await self._reader.wait()
 
     async def results(self) -> list[Choice]:
         """Wait for the end. With `best_of`, keep the choices of highest logprob per token."""
-        await self._wake.wait()
-        if self.error:
-            raise self.error
+        await self._wait_for_end()
         candidates, n = self.options.candidates, self.options.n
         if candidates == n:
             return self.choices
@@ -144,11 +126,6 @@ class Generation:
     @property
     def admitted_at(self) -> float:
         return min(filter(None, (choice.admitted_at for choice in self.choices)), default=0.0)
-
-    @property
-    def outcome(self) -> Literal["finished", "failed", "cancelled"]:
-        """For a generation that nobody waits for any longer."""
-        return "failed" if self.error else "finished" if self.finished_at else "cancelled"
 
 
 def _too_much_output() -> RequestError:

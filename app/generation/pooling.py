@@ -1,9 +1,7 @@
 """A request for vectors in progress, and the arithmetic that finishes them."""
 
-import asyncio
 import time
 from collections.abc import Sequence as Listed
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,21 +13,20 @@ from ..kv_cache.manager import BlockTable
 from ..protocol import Logprobs
 from ..scheduler.scheduler import FinishReason
 from ..scheduler.sequence import Sequence
-from .generation import Usage
 from .pooled_texts import PooledText
+from .work import Usage, Work
 
 Vectors = NDArray[np.float32]
 
 _NOT_FINITE = "The model's output is not finite (if it runs in float16, try --dtype bfloat16)."
 
 
-class Pooling:
-    """Starts every text or none. Call `cancel` on losing interest; after the end that is free."""
+class Pooling(Work):
+    """Starts every text or none."""
 
     def __init__(self, engine: Engine, texts: Listed[PooledText], whole: bool, salt: str) -> None:
-        self._engine, self._wake, self.done = engine, asyncio.Event(), 0
-        self.error: TailraceError | None = None
-        self.arrived_at, self.first_token_at, self.finished_at = time.monotonic(), 0.0, 0.0
+        super().__init__()
+        self._engine, self.done = engine, 0
         self._sequences = [
             Sequence(ids, 0, table=BlockTable(salt.encode()), whole=whole, split=split)
             for ids, split in texts
@@ -46,7 +43,7 @@ class Pooling:
             if self.done == len(self._sequences):
                 self.finished_at = time.monotonic()
         if self.error or self.finished_at:
-            self._wake.set()
+            self._reader.wake()
 
     def cancel(self) -> None:
         for seq in reversed(self._sequences):
@@ -56,9 +53,7 @@ class Pooling:
 
     async def vectors(self) -> Vectors:
         """Wait for the end. A row for each text."""
-        await self._wake.wait()
-        if self.error:
-            raise self.error
+        await self._wait_for_end()
         joined = bytearray().join(seq.vector for seq in self._sequences)
         vectors = np.frombuffer(joined, np.float32).reshape(len(self._sequences), -1)
         if not np.isfinite(vectors).all():
@@ -74,10 +69,6 @@ class Pooling:
     @property
     def admitted_at(self) -> float:
         return self._listeners[0].admitted_at
-
-    @property
-    def outcome(self) -> Literal["finished", "failed", "cancelled"]:
-        return "failed" if self.error else "finished" if self.finished_at else "cancelled"
 
 
 class _Text(Listener):

@@ -13,27 +13,40 @@ _WINDOW = 0.02  # seconds over which that is measured
 _PAUSE_SECONDS = 0.004
 
 
+class Sleeper:
+    """A quicker asyncio.Event, for one task that checks its condition before it waits."""
+
+    _woken: asyncio.Future[None] | None = None
+
+    def wait(self) -> asyncio.Future[None]:
+        self._woken = asyncio.Future()
+        return self._woken
+
+    def wake(self) -> None:
+        if (woken := self._woken) and not woken.done():
+            woken.set_result(None)
+
+
 class Turns:
-    """Sets a few events in each turn of the event loop, in the order that they were added."""
+    """Wakes a few sleepers in each turn of the event loop, in the order that they were added."""
 
     def __init__(self, per_turn: int) -> None:
         self._per_turn = per_turn
-        self._due: dict[asyncio.Event, None] = {}
+        self._due: dict[Sleeper, None] = {}
 
-    def add(self, event: asyncio.Event) -> None:
+    def add(self, sleeper: Sleeper) -> None:
         if not self._due:
             asyncio.get_running_loop().call_soon(self._wake_some)
-        self._due[event] = None
+        self._due[sleeper] = None
 
-    async def wait(self) -> None:
-        event = asyncio.Event()
-        self.add(event)
-        await event.wait()
+    def wait(self) -> asyncio.Future[None]:
+        self.add(sleeper := Sleeper())
+        return sleeper.wait()
 
     def _wake_some(self) -> None:
-        for event in list(islice(self._due, self._per_turn)):
-            del self._due[event]
-            event.set()
+        for sleeper in list(islice(self._due, self._per_turn)):
+            del self._due[sleeper]
+            sleeper.wake()
         if self._due:
             self._schedule_next()
 

@@ -17,6 +17,7 @@ from ..api.http.errors import error_response
 from ..api.http.request_log import ID_HEADER
 from ..api.http.responses import json_response
 from ..api.http.upload import receive_body
+from ..api.metrics import MEDIA_TYPE
 from ..config import ServerSettings
 from ..errors import EngineError, OverloadedError, TailraceError
 from .affinity import Affinity
@@ -25,7 +26,6 @@ from .replica import Piece
 log = logging.getLogger(__name__)
 
 _FORWARDED = ("type", "http_version", "method", "scheme", "headers", "client", "server")
-_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Gateway:
@@ -46,7 +46,7 @@ class Gateway:
         path = request.scope["path"].removeprefix(request.scope["root_path"]) or "/"
         scope |= {"path": path, "query_string": b""}
         if (request.method, path) == ("GET", "/metrics"):
-            return Response(await self._metrics.page.remote(), media_type=_PROMETHEUS_TEXT)
+            return Response(await self._metrics.page.remote(), media_type=MEDIA_TYPE)
         asked = dict(scope)
         set_dialect(asked, dialect_for(path))
         try:

@@ -200,12 +200,11 @@ def test_streams_wait_only_while_the_loop_is_saturated(monkeypatch, load):
     async def scenario():
         loop, rests = asyncio.get_running_loop(), []
         loop.call_later = lambda delay, then: (rests.append(delay), loop.call_soon(then))
-        mid_stream, events = wakeups.Wakeups().mid_stream, [asyncio.Event() for _ in range(50)]
-        for event in events:
-            mid_stream.add(event)
+        mid_stream = wakeups.Wakeups().mid_stream
+        waits = [mid_stream.wait() for _ in range(50)]
         await pass_turns(20)
         del loop.call_later
-        assert all(event.is_set() for event in events)
+        assert all(wait.done() for wait in waits)
         assert bool(rests) == (load == 1)
 
     asyncio.run(scenario())
@@ -214,8 +213,7 @@ def test_streams_wait_only_while_the_loop_is_saturated(monkeypatch, load):
 def test_arrivals_take_turns_and_may_leave_the_queue():
     async def scenario():
         arrivals = wakeups.Wakeups().arrivals
-        first, gone, last = (asyncio.create_task(arrivals.wait()) for _ in range(3))
-        await pass_turns(1)
+        first, gone, last = (arrivals.wait() for _ in range(3))
         gone.cancel()
         await first
         assert not last.done()

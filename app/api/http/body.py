@@ -49,8 +49,8 @@ class Schema(BaseModel):
     def _drop_nulls_and_refuse_unsupported(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        for name in cls.unsupported:
-            if name in data and not _is_harmless(name, data[name]):
+        for name in filter(data.__contains__, cls.unsupported):
+            if not _is_harmless(name, data[name]):
                 raise RequestError(f"{name} is not supported.", name, "unsupported_parameter")
         return {key: value for key, value in data.items() if value is not None}
 

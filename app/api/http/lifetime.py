@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
 
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,8 +15,6 @@ from ...generation.prompts import Prompt
 from ...generation.service import Service
 from .request_limits import check_limits, check_pooling_limits
 from .request_log import Record, record_of
-
-_CLEANUP = "tailrace.cleanup"
 
 
 def service_of(request: Request) -> Service:
@@ -37,16 +34,8 @@ def start_generation(request: Request, prompts: list[Prompt], options: Options) 
     check_limits(settings_of(request), prompts, options, stats.open_requests)
     if record.key_index is not None:
         options = dataclasses.replace(options, cache_salt=_salt(record, options.cache_salt))
-    record.generation = generation = service.generate(prompts, options)
+    record.work = generation = service.generate(prompts, options)
     stats.open_requests += 1
-
-    def end() -> None:
-        generation.cancel()
-        stats.open_requests -= 1
-        if generation.finished_at:
-            stats.longest_output.observe(max(choice.produced for choice in generation.choices))
-
-    request.scope[_CLEANUP].append(end)
     return generation
 
 
@@ -55,15 +44,18 @@ def start_pooling(request: Request, texts: list[PooledText], count: int, salt: s
     service, record = service_of(request), record_of(request.scope)
     stats = service.engine.stats
     check_pooling_limits(settings_of(request), texts, count, stats.open_requests)
-    record.generation = pooling = service.pool(texts, _salt(record, salt))
+    record.work = pooling = service.pool(texts, _salt(record, salt))
     stats.open_requests += 1
-
-    def end() -> None:
-        pooling.cancel()
-        stats.open_requests -= 1
-
-    request.scope[_CLEANUP].append(end)
     return pooling
+
+
+def _end_work(scope: Scope) -> None:
+    if work := record_of(scope).work:
+        stats = scope["app"].state.service.engine.stats
+        work.cancel()
+        stats.open_requests -= 1
+        if work.finished_at and isinstance(work, Generation):
+            stats.longest_output.observe(max(choice.produced for choice in work.choices))
 
 
 def _salt(record: Record, given: str) -> str:
@@ -79,8 +71,7 @@ class CancelOnDisconnect:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         interrupt = asyncio.timeout(None)
-        cleanup: list[Callable[[], object]] = []
-        scope[_CLEANUP] = cleanup
+        watchers: list[asyncio.Task[None]] = []
 
         async def watch() -> None:
             await receive()  # after the body, the only message is the disconnect
@@ -91,7 +82,7 @@ class CancelOnDisconnect:
             if message["type"] == "http.disconnect":
                 raise ConnectionAbortedError
             if not message.get("more_body"):
-                cleanup.append(asyncio.create_task(watch()).cancel)
+                watchers.append(asyncio.create_task(watch()))
             return message
 
         try:
@@ -99,8 +90,9 @@ class CancelOnDisconnect:
                 try:
                     await self._app(scope, receive_then_watch, send)
                 finally:
-                    while cleanup:
-                        cleanup.pop()()
+                    _end_work(scope)
+                    while watchers:
+                        watchers.pop().cancel()
         except ConnectionAbortedError:
             pass
         except TimeoutError:

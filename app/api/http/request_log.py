@@ -10,8 +10,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...generation.generation import Generation
-from ...generation.pooling import Pooling
+from ...generation.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ class Record:
     id: str
     status: int = _CLIENT_LEFT
     key_index: int | None = None  # which of the API keys it brought
-    generation: Generation | Pooling | None = None
+    work: Work | None = None
     trace_id: str | None = None
 
 
@@ -83,10 +82,10 @@ def _fields(scope: Scope, record: Record, began: float) -> dict[str, object]:
         "status": record.status,
         "seconds": round(time.monotonic() - began, 4),
     }
-    if generation := record.generation:
-        fields |= {"outcome": generation.outcome, **vars(generation.usage)}
-        if generation.first_token_at:
-            fields["first_token_seconds"] = round(generation.first_token_at - began, 4)
+    if work := record.work:
+        fields |= {"outcome": work.outcome, **work.usage._asdict()}
+        if work.first_token_at:
+            fields["first_token_seconds"] = round(work.first_token_at - began, 4)
     if record.trace_id:
         fields["trace_id"] = record.trace_id
     return fields

@@ -15,7 +15,7 @@ from opentelemetry.trace import Span, StatusCode, format_trace_id, set_span_in_c
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...generation.generation import Generation
-from ...generation.pooling import Pooling
+from ...generation.work import Work
 from .dialect import dialect_of
 from .request_log import PROBES, record_of
 
@@ -50,27 +50,25 @@ class Tracer:
             try:
                 await app(scope, receive, send)
             finally:
-                if _SERVER_SPAN in scope and (generation := record_of(scope).generation):
+                if _SERVER_SPAN in scope and (work := record_of(scope).work):
                     operation = dialect_of(scope).operation(scope["path"])
-                    self._write(scope[_SERVER_SPAN], generation, operation, model)
+                    self._write(scope[_SERVER_SPAN], work, operation, model)
 
         return traced
 
-    def _write(
-        self, parent: Span, generation: Generation | Pooling, operation: str, model: str
-    ) -> None:
+    def _write(self, parent: Span, work: Work, operation: str, model: str) -> None:
         now = time.monotonic()
         epoch = time.time() - now
-        starts = generation.arrived_at, generation.admitted_at, generation.first_token_at
-        moments = [*filter(None, starts), generation.finished_at or now]
+        starts = work.arrived_at, work.admitted_at, work.first_token_at
+        moments = [*filter(None, starts), work.finished_at or now]
         marks = [int((epoch + moment) * 1e9) for moment in moments]
         whole = self._tracer.start_span(
             f"{operation} {model}",
             set_span_in_context(parent),
-            attributes=_attributes(generation, operation, model),
+            attributes=_attributes(work, operation, model),
             start_time=marks[0],
         )
-        if error := generation.error:
+        if error := work.error:
             whole.set_attribute("error.type", getattr(error, "code", None) or type(error).__name__)
             whole.set_status(StatusCode.ERROR)  # with no message, which may quote the request
         # A request that was cut short lacks the later phases.
@@ -86,21 +84,21 @@ def _note_server_span(span: Span, scope: dict[str, Any]) -> None:
         span.set_attribute("tailrace.request_id", record.id)
 
 
-def _attributes(generation: Generation | Pooling, operation: str, model: str) -> dict[str, Any]:
-    usage = generation.usage
+def _attributes(work: Work, operation: str, model: str) -> dict[str, Any]:
+    usage = work.usage
     common = {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": "tailrace",
         "gen_ai.request.model": model,
         "gen_ai.usage.input_tokens": usage.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-        "tailrace.outcome": generation.outcome,
+        "tailrace.outcome": work.outcome,
     }
-    if isinstance(generation, Pooling):
+    if not isinstance(work, Generation):
         return common
-    first, reasons = generation.choices[0].seq, [c.finish_reason for c in generation.choices]
+    first, reasons = work.choices[0].seq, [c.finish_reason for c in work.choices]
     return common | {
-        "gen_ai.request.choice.count": generation.options.n,
+        "gen_ai.request.choice.count": work.options.n,
         "gen_ai.request.max_tokens": first.max_tokens,
         "gen_ai.request.temperature": first.sampling.temperature,
         "gen_ai.request.top_p": first.sampling.top_p,

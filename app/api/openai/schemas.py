@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
 from ...errors import RequestError
 from ...generation.generation import Generation
@@ -36,6 +36,15 @@ StopStrings = Annotated[
 Salt = Annotated[str, Field(max_length=1024)]
 Side = Literal["left", "right"]
 _PLAIN_TEXT = ResponseFormat(type="text")
+
+
+def _check_kept(count: int) -> int:
+    if not count:
+        raise ValueError("must be at least 1, or -1")
+    return count
+
+
+KeptTokens = Annotated[int, Field(ge=-1), AfterValidator(_check_kept)]
 
 
 def _check_length(given: object) -> object:
@@ -142,7 +151,7 @@ class GenerationRequest(SamplingFields):
     best_of: Choices | None = None
     stop: StopStrings = Field(default_factory=list)
 
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncate_prompt_tokens: KeptTokens | None = None
     truncation_side: Side = "left"
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -199,10 +208,6 @@ class GenerationRequest(SamplingFields):
     def truncation(self, service: Service, options: Options) -> Truncation | None:
         """-1 keeps as many prompt tokens as leave room for the output."""
         kept = self.truncate_prompt_tokens
-        if kept == 0:
-            raise RequestError(
-                "truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens"
-            )
         if kept == -1:
             kept = service.info.max_model_len
             if service.info.decoder_start is None:  # else the output has a context of its own

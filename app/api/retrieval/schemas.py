@@ -7,20 +7,19 @@ from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from ...errors import RequestError
 from ...generation.pooled_texts import PooledText, TextOptions
 from ...generation.pooling import Vectors
 from ...generation.service import Service
 from ..http.body import Json, Schema
 from ..http.request_log import new_id
-from ..openai.schemas import Salt, Side
+from ..openai.schemas import KeptTokens, Salt, Side
 
 Texts = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
 
 class PoolingRequest(Schema):
     model: str | None = None
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncate_prompt_tokens: KeptTokens | None = None
     truncation_side: Side | None = None
     cache_salt: Salt = ""
     # A vector's normalization, or a score's sigmoid. By default, as the checkpoint has it.
@@ -48,10 +47,6 @@ class PoolingRequest(Schema):
 
     def text_options(self, service: Service, param: str, prompt: str) -> TextOptions:
         kept = self.truncate_prompt_tokens
-        if kept == 0:
-            raise RequestError(
-                "truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens"
-            )
         kept = service.info.max_model_len if kept == -1 else kept
         side = self.truncation_side or service.tokenizer.truncation_side
         return TextOptions(param, prompt, kept, side)

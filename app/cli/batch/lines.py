@@ -60,7 +60,7 @@ class Line:
         body = OPENAI.error_body(result) if isinstance(result, TailraceError) else result
         if not self.is_openai:
             return msgspec.json.encode({"line": self.number, "job": str(job)} | body) + b"\n"
-        status = getattr(result, "status", 503) if isinstance(result, TailraceError) else 200
+        status = result.status if isinstance(result, TailraceError) else 200
         name = f"req_{job}_{self.number}"
         record = {
             "id": f"batch_{name}",
