@@ -17,7 +17,7 @@ class ScriptedWorkers:
 
     def __init__(self, settings, _executor):
         self._max_len, self._inbox, self._texts = settings.max_model_len, asyncio.Queue(), {}
-        self._masked = asyncio.Event()
+        self._masked, self.standing = asyncio.Event(), {}
 
     def load(self, folder, tokenizer_size, adapters):
         self._folder, self._vocab_size = folder, tokenizer_size
