@@ -1,5 +1,6 @@
 """The `tailrace` command."""
 
+import gc
 import logging
 import os
 import sys
@@ -46,6 +47,7 @@ def _options(
 def main() -> None:
     if os.environ.get("TAILRACE_PORT", "").startswith("tcp://"):
         del os.environ["TAILRACE_PORT"]  # Kubernetes sets this for a service named tailrace
+    gc.set_threshold(20_000)  # imports leave little garbage, and looking for it slows a start
     logs.configure("text")
     try:
         cli(prog_name="tailrace")
