@@ -116,7 +116,7 @@ class Source:
 
     def check_same_model(self, served: Identity) -> None:
         """Specs are compared, since configs and tensors have many spellings."""
-        if self._kind != served.kind:
+        if self._kind != served.kind and not (self.spec and served.spec):
             raise StartupError(
                 f"It is a {self._kind!r} model, but a {served.kind!r} one is served."
             )

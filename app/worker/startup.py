@@ -167,6 +167,7 @@ class LoadedModel:
     def _check_same_service(self, built: Built) -> None:
         self._check_same_images(built)
         old, new = self.ready, _describe(self.start.settings, built, self.ready.num_blocks)
+        new.image_refusal = old.image_refusal  # which may name the folder
         if self._identity.spec:  # the files may hold it in wider floats
             new.weight_bytes, new.drafter = old.weight_bytes, old.drafter
         if new != old:

@@ -96,6 +96,14 @@ def test_an_image_is_encoded_again_by_the_new_tower(in_place, tmp_path):
     assert before != engine.reset().run_each([request], 3) == load(new).run_each([request], 3)
 
 
+def test_the_text_model_of_one_whose_tower_is_not_loaded(tmp_path):
+    model = save_hybrid("qwen3_5", tmp_path / "old")
+    tiny.save(model, new := tmp_path / "new")
+    engine = load(tmp_path / "old")
+    call(engine.model.replace_weights, new)
+    assert output(engine) == output(load(new))
+
+
 def test_wider_floats_than_the_files_had(tmp_path):
     old, new, parameters = old_and_new("llama-tied-head-only", tmp_path)
     edit_tensors(old, lambda tensors: {name: t.bfloat16() for name, t in tensors.items()})
