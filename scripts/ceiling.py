@@ -12,19 +12,53 @@ class Shape:
     layers: int
     query_width: int
     kv_width: int
-    dense_weights: int  # of a layer, in bf16
+    dense_weights: int  # of a layer on average, in bf16
     head_weights: int
     expert_weights: int = 0  # of one expert
     expert_bits: float = 16
     top_k: int = 0
-    window: int = 0  # of every other layer
+    window: int = 0
+    windowed_layers: int = 0
+    recurrent_layers: int = 0
+    state_bytes: int = 0  # of a recurrent layer, which a decoding step reads
 
 
+_MIXERS = (3 * (12352 + 4096) + 10240 + 4096) // 4  # Qwen3.5: three DeltaNets, then attention
 SHAPES = {
     "8b": Shape(32, 4096, 1024, (6144 + 4096 + 3 * 14336) * 4096, 128256 * 4096),
     "moe": Shape(48, 4096, 512, (5120 + 4096 + 128) * 2048, 151936 * 2048, 3 * 768 * 2048, 16, 8),
     "oss": Shape(
-        24, 4096, 512, (5120 + 4096 + 32) * 2880, 201088 * 2880, 3 * 2880**2, 4.25, 4, 128
+        24, 4096, 512, (5120 + 4096 + 32) * 2880, 201088 * 2880, 3 * 2880**2, 4.25, 4, 128, 12
+    ),
+    "gemma": Shape(
+        48,
+        4096,
+        2048,
+        (8192 + 4096 + 3 * 15360) * 3840,
+        262208 * 3840,
+        window=1024,
+        windowed_layers=40,
+    ),
+    "hybrid": Shape(
+        32,
+        4096,
+        1024,
+        (_MIXERS + 3 * 12288) * 4096,
+        248320 * 4096,
+        recurrent_layers=24,
+        state_bytes=2**21,
+    ),
+    "hybrid-moe-20": Shape(
+        20,
+        4096,
+        512,
+        (_MIXERS - 256 + 3 * 512 + 256) * 2048,
+        248320 * 2048,
+        3 * 512 * 2048,
+        16,
+        8,
+        recurrent_layers=15,
+        state_bytes=2**21,
     ),
 }
 
@@ -40,7 +74,8 @@ def ceiling(
 
     def keys(length: float) -> float:
         """In all layers together."""
-        return shape.layers * (length + min(length, shape.window or length)) / 2
+        full_layers = shape.layers - shape.windowed_layers - shape.recurrent_layers
+        return full_layers * length + shape.windowed_layers * min(length, shape.window)
 
     spans = [(0, shared), *((shared, len(job.prompt)) for job in jobs)]
     prompts = sum(
@@ -53,6 +88,7 @@ def ceiling(
     )
     own_keys = sum(j.max_tokens * keys(len(j.prompt) - shared + j.max_tokens / 2) for j in jobs)
     reads = (own_keys + steps * keys(shared)) * 4 * shape.kv_width / bytes_per_s
+    reads += outputs * shape.recurrent_layers * shape.state_bytes / bytes_per_s
     return outputs / (prompts / flops + steps * step + reads)
 
 
