@@ -146,7 +146,7 @@ def test_beside_images(tmp_path):
     assert_mixed_verdicts(engine.stats)
 
 
-@pytest.mark.parametrize("settings", [{"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"kv_cache_dtype": "fp8"}], ids=str)
 def test_rounded_weights_and_keys(settings, tmp_path):
     head, drafting = Mtp("glm4-moe", tmp_path), Offline(tmp_path, speculate="mtp", **settings)
     rounds = watch_drafts(drafting)
