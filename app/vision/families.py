@@ -164,7 +164,7 @@ class Gemma4Processor(ImageProcessor):
         return PreparedImage(self._START + self.marker * (rows * columns) + self._END, [tile])
 
     def largest_tile(self, context: int) -> Size:
-        side = math.isqrt(self.most_tokens) * self.patch * self.pool  # the tower pads any image
+        side = math.ceil(math.sqrt(self.most_tokens)) * self.patch * self.pool
         return side, side
 
 

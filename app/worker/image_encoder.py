@@ -34,12 +34,13 @@ def load_tower(
     ops: Ops,
 ) -> tuple["Tower | None", str]:
     """The tower, or else why the model takes no images. It still serves text then."""
-    if not config.has("vision_config"):
+    if not config.has("vision_config") or isinstance(spec, T5Spec):
         return None, "it has no vision tower"
     if settings.language_model_only:
         return None, "the server runs with --language-model-only"
     if not settings.max_images:
         return None, "--limit-mm-per-prompt allows no image"
+    from ..models.towers.families import build_tower  # Pillow would slow every other start
     from ..vision.families import PROCESSORS, read_processor
 
     if (kind := config.text("model_type")) not in PROCESSORS:
@@ -51,9 +52,7 @@ def load_tower(
         budget = choose_limits(settings, ops.device, spec.max_positions, spec.extrapolates).tokens
         if processor.bidirectional and budget < (needed := processor.most_tokens):
             return None, f"an image needs a --max-num-batched-tokens of at least {needed}"
-        from ..models.towers.families import build_tower  # importing transformers takes seconds
-
-        return build_tower(folder, processor, checkpoint, ops), ""
+        return build_tower(config, spec, processor, checkpoint, ops), ""
     except StartupError as error:
         return None, f"its vision tower is unusable ({first_line(error).rstrip('.')})"
 

@@ -3,6 +3,8 @@
 import itertools
 import random
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import peft
@@ -16,7 +18,7 @@ from tailrace.vision.families import read_processor
 from tests.support import tiny
 from tests.support.offline import Offline
 from tests.support.variants import edit_tensors
-from tests.vision.support import picture, save_checkpoint
+from tests.vision.support import TOWER, picture, save_checkpoint
 
 TEXT = "Look at this one, and tell me: {} and then {}, what differs between the two of them?"
 IMAGES = [picture(0), picture(1, (30, 90))]
@@ -183,8 +185,10 @@ def test_placeholders_must_match_the_images(checkpoints):
         ("preprocessor_config.json", {"do_resize": False}, "do_resize"),
         ("preprocessor_config.json", {"image_processor_type": "Other"}, "'Other'"),
         ("processor_config.json", {"image_seq_len": 9}, "a tile's tokens 9"),
-        ("config.json", {"scale_factor": "two"}, "transformers cannot build it"),
-        (None, None, "lacks the tensor model.connector"),
+        ("config.json", {"scale_factor": "two"}, "scale_factor to 'two'"),
+        ("config.json", {"vision_config": TOWER | {"num_hidden_layers": 1}}, "more than"),
+        ("config.json", {"vision_config": TOWER | {"model_type": "clip"}}, "'clip'"),
+        (None, None, "lacks the tensor connector"),
     ],
 )
 def test_an_unusable_tower_leaves_the_text(checkpoints, tmp_path, file, change, cause):
@@ -197,6 +201,13 @@ def test_an_unusable_tower_leaves_the_text(checkpoints, tmp_path, file, change, 
     engine = Offline(folder, **SMALL)
     assert cause in engine.ready.image_refusal
     assert engine.run([[1, 2, 3]], 4) == Offline(saved.folder, **SMALL).run([[1, 2, 3]], 4)
+
+
+def test_a_tower_loads_without_transformers(checkpoints):
+    code = "import sys; from tests.support.offline import Offline; r = Offline(sys.argv[1]).ready"
+    code += "; print(repr(r.image_refusal), 'transformers' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, checkpoints("qwen3_5").folder])
+    assert printed == b"'' False\n"
 
 
 def test_language_model_only_loads_no_tower(saved):

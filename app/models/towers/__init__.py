@@ -1,1 +1,1 @@
-"""Vision towers and their projectors. They are transformers' modules, which are slow to import."""
+"""Vision towers, in plain PyTorch. Importing those of transformers would add seconds to a start."""
