@@ -101,7 +101,7 @@ class LoRARequest:
 @dataclass
 class Logprob:
     logprob: float
-    rank: int | None
+    rank: int
     decoded_token: str | None
 
 
@@ -332,7 +332,7 @@ class LLM:
         result = []
         for token, entry in zip(tokens, entries, strict=True):
             ranked = zip(entry.top_ids, entry.top_values, range(1, top + 1), strict=False)
-            listed = [(token, entry.chosen, entry.rank or None), *ranked]
+            listed = [(token, entry.chosen, entry.rank), *ranked]
             result.append({one: Logprob(value, rank, label(one)) for one, value, rank in listed})
         return result
 

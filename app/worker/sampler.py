@@ -1,7 +1,7 @@
 """Turns hidden states into tokens and logprobs on the device, without waiting for it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -33,14 +33,12 @@ class PendingLogprobs:
     """Tensors on their way to the host. Read them once the step has run."""
 
     values: Tensor
-    ids: Tensor
+    ids: Tensor  # after the token's own rank
     tops: list[int]  # how many alternatives each row asked for
-    ranks: Tensor | None = None
 
     def read(self) -> list[Logprobs]:
-        ranks = [0] * len(self.tops) if self.ranks is None else self.ranks.tolist()
-        rows = zip(self.values.tolist(), self.ids.tolist(), self.tops, ranks, strict=True)
-        return [Logprobs(v[0], ids[:top], v[1 : top + 1], rank) for v, ids, top, rank in rows]
+        rows = zip(self.values.tolist(), self.ids.tolist(), self.tops, strict=True)
+        return [Logprobs(v[0], ids[1 : top + 1], v[1 : top + 1], ids[0]) for v, ids, top in rows]
 
 
 class _Adjusted(NamedTuple):
@@ -140,10 +138,7 @@ class Sampler:
             greedy = np.zeros(len(positions), DRAW)
             _, logits = self._launch(hidden, source - start + positions, nowhere, greedy)
             tokens = self._table.tokens[seq_index, low : low + len(positions)].clone()
-            likelier = logits[:, : self._limit] > logits.gather(1, tokens.long()[:, None])
-            ranks = (likelier.sum(1, dtype=torch.int32) + 1).to("cpu", non_blocking=True)
-            scored = self._logprobs(logits, tokens, [top] * len(positions))
-            pieces.append(replace(scored, ranks=ranks))
+            pieces.append(self._logprobs(logits, tokens, [top] * len(positions)))
         return pieces
 
     def _launch(

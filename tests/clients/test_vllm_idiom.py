@@ -57,7 +57,7 @@ def test_outputs_have_vllms_shape(llm, tiny_model):
         assert list(entry) == list(dict.fromkeys([token, *row.topk(2).indices.tolist()]))
         for one, logprob in entry.items():
             assert logprob.logprob == pytest.approx(row[one].item(), abs=1e-3)
-            assert logprob.rank in (None, 1 + (row > row[one]).sum())
+            assert logprob.rank == 1 + (row > row[one]).sum()
     total = sum(entry[token].logprob for token, entry in zip(tokens, entries, strict=True))
     assert second.outputs[1].cumulative_logprob == pytest.approx(total)
     assert second.prompt_logprobs[0] is None

@@ -266,17 +266,22 @@ def _logprobs_kernel(
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * SIZE
     peak, _ = _best_after(row, INF, -1, SIZE, BLOCK)
-    mass = tl.zeros((BLOCK,), tl.float32)
+    own = tl.load(row + tl.load(tokens + index)).to(tl.float32)
+    mass, likelier = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, SIZE, BLOCK):
-        mass += tl.exp(_load(row, start + tl.arange(0, BLOCK), SIZE) - peak)
+        ids = start + tl.arange(0, BLOCK)
+        logits_here = _load(row, ids, SIZE)
+        mass += tl.exp(logits_here - peak)
+        likelier += ((logits_here > own) & (ids < LIMIT)).to(tl.int32)
     normalizer = tl.log(tl.sum(mass))
+    tl.store(top_ids + index * (top + 1), tl.sum(likelier) + 1)
     x, token = tl.full((), INF, tl.float32), tl.full((), -1, tl.int32)
     for column in range(top + 1):
         if column == 0:
-            logit = tl.load(row + tl.load(tokens + index)).to(tl.float32)
+            logit = own
         else:
             x, token = _best_after(row, x, token, LIMIT, BLOCK)
-            tl.store(top_ids + index * top + column - 1, token)
+            tl.store(top_ids + index * (top + 1) + column, token)
             logit = x
         logprob = logit - peak - normalizer
         finite = tl.where(logprob > LOWEST_LOGPROB, logprob, LOWEST_LOGPROB)
@@ -312,7 +317,7 @@ def truncate(scores: Tensor, draws: Tensor, tokens: Tensor) -> None:
 def logprobs(logits: Tensor, tokens: Tensor, top: int, limit: int) -> tuple[Tensor, Tensor]:
     rows, size = logits.shape
     values = logits.new_empty(rows, 1 + top, dtype=torch.float32)
-    ids = logits.new_empty(rows, top, dtype=torch.int32)
+    ids = logits.new_empty(rows, 1 + top, dtype=torch.int32)
     launch(
         _logprobs_kernel,
         (rows,),

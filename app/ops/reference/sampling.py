@@ -90,13 +90,14 @@ def _scramble(x: Words) -> Words:
 
 def logprobs(logits: Tensor, tokens: Tensor, top: int, limit: int) -> tuple[Tensor, Tensor]:
     values = logits.new_empty(len(logits), 1 + top, dtype=torch.float32)
-    ids = logits.new_empty(len(logits), top, dtype=torch.int32)
+    ids = logits.new_empty(len(logits), 1 + top, dtype=torch.int32)
     for index, row in enumerate(logits):
         scores = row.float().log_softmax(0).nan_to_num(LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB)
         values[index, 0] = scores[tokens[index]]
+        ids[index, 0] = 1 + (row[:limit] > row[tokens[index]]).count_nonzero()
         if top:
             ranked = row[:limit].nan_to_num(-torch.inf)
             finalists = (ranked >= ranked.topk(top).values[-1]).nonzero()[:, 0]
-            ids[index] = finalists[ranked[finalists].argsort(descending=True, stable=True)[:top]]
-            values[index, 1:] = scores[ids[index]]
+            best = finalists[ranked[finalists].argsort(descending=True, stable=True)[:top]]
+            values[index, 1:], ids[index, 1:] = scores[best], best
     return values, ids
