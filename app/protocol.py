@@ -42,7 +42,7 @@ class Logprobs(msgspec.Struct, array_like=True, gc=False):
     chosen: float
     top_ids: list[int]
     top_values: list[float]
-    rank: int = 0  # 1 for the likeliest token; known only for those of a prompt
+    rank: int = 0  # 1 for the likeliest token
 
 
 class CacheGroup(msgspec.Struct, frozen=True):

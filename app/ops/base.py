@@ -319,7 +319,8 @@ class Ops(ABC):
     def logprobs(
         self, logits: Tensor, tokens: Tensor, top: int, limit: int
     ) -> tuple[Tensor, Tensor]:
-        """Return [row, 1 + top] logprobs, the given token's first, and the [row, top] ids.
+        """Return [row, 1 + top] twice: the given token's logprob and rank, then the top tokens'.
 
-        The top tokens have ids below `limit`, and equals are listed by id.
+        Those have their ids in place of a rank, and equals are listed by id. Only ids below `limit`
+        count for either.
         """
