@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from msgspec.structs import replace
 
 from tests.support.offline import Offline, reference_logprobs
 
@@ -36,7 +35,7 @@ def folder(tmp_path_factory):
 def engine(folder):
     import triton
 
-    engine = Offline(folder, device="cuda", kv_cache_tokens=200_000)
+    engine = Offline(folder, device="cuda", kv_cache_tokens=2**17)
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = lambda **call: pytest.fail(f"compiled {call['repr']}")
         yield engine
@@ -88,4 +87,4 @@ def test_a_request_has_the_same_bits_under_any_load(engine, extras):
 
     engine.reset()
     (scored,) = engine.run([PROMPT + alone.tokens], 1, score=True, logprobs=5)
-    assert [replace(entry, rank=0) for entry in scored.prompt_logprobs[-64:]] == alone.logprobs
+    assert scored.prompt_logprobs[-64:] == alone.logprobs
