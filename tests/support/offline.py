@@ -1,6 +1,7 @@
 """The real engine and runner, in this process: no server, so no start-up to wait for."""
 
 import asyncio
+import gc
 import multiprocessing
 import sys
 import tempfile
@@ -65,6 +66,8 @@ class Offline:
     @torch.inference_mode()
     def __init__(self, folder, rank=0, rendezvous="", adapters=(), **settings):
         self.settings = EngineSettings(**{"device": "cpu"} | settings)
+        if self.settings.device == "cuda":
+            gc.collect()  # earlier models hold memory, and to free a graph would end a capture
         paths = {f"a{number}": str(path) for number, path in enumerate(adapters)}
         start = Start(str(folder), self.settings, 2**30, rank, rendezvous, paths)
         self.model = LoadedModel(start, lambda _: None)
