@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import StartupError
 from ...loading.checkpoint import Checkpoint
@@ -15,6 +16,9 @@ from ...vision.processor import ImageProcessor
 from ..base import CachedLayer
 from ..spec import ModelSpec
 from .layers import TowerWeights
+
+# Not cuDNN's, which would build a kernel within a step for each new size of image.
+_ATTENTIONS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Tower(ABC):
@@ -45,7 +49,8 @@ class Tower(ABC):
     def __call__(self, pixels: Tensor) -> Tensor:
         """Bytes as [row, column, channel], to [token, depth * width]."""
         normalized = (pixels.float() * self.processor.scale - self._mean) / self._std
-        return self._encode(normalized.to(self._dtype)).flatten(0, 1)
+        with sdpa_kernel(_ATTENTIONS):
+            return self._encode(normalized.to(self._dtype)).flatten(0, 1)
 
     def sees_ahead(self, layer: CachedLayer) -> bool:
         """Whether an image's tokens see each other in this layer of the text model."""
