@@ -1,5 +1,6 @@
 """Loads the vision tower, and keeps the embeddings of the images that it saw last."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ..models.towers.base import Tower
 
 _KEPT_BYTES = 2**28
+_TRIAL_TOKENS = 4096
 
 
 def load_tower(
@@ -62,7 +64,7 @@ class ImageEncoder:
 
     def __init__(self, tower: "Tower", ops: Ops, limits: Limits) -> None:
         self.tower, self._ops = tower, ops
-        self._largest = tower.processor.largest_tile(limits.context)
+        self._context = limits.context
         self._threads = torch.get_num_threads()
         self._kept: OrderedDict[bytes, Tensor] = OrderedDict()
         self._kept_bytes = 0
@@ -85,11 +87,18 @@ class ImageEncoder:
         self._kept_bytes = 0
 
     def peak_gpu_bytes(self) -> int:
-        """Measured on the largest image, with the kept embeddings beside it."""
+        """For the largest tile, with the kept embeddings beside it.
+
+        Memory grows with a tile's area, but time with the area's square. So a smaller one is run.
+        """
+        largest_tile = self.tower.processor.largest_tile
+        width, height = largest_tile(min(self._context, _TRIAL_TOKENS))
+        growth = math.prod(largest_tile(self._context)) / (width * height)
         torch.cuda.empty_cache()
-        resting, (width, height) = torch.cuda.memory_reserved(), self._largest
+        resting = torch.cuda.memory_reserved()
         embeddings = self.tower(self._ops.upload(np.zeros((height, width, 3), np.uint8)))
-        return torch.cuda.memory_reserved() - resting + max(_KEPT_BYTES, embeddings.nbytes)
+        working = torch.cuda.memory_reserved() - resting
+        return int(growth * working + max(_KEPT_BYTES, growth * embeddings.nbytes))
 
 
 @contextmanager
