@@ -1,6 +1,7 @@
 """The messages between the front process and its workers, and their framing."""
 
 import struct
+from enum import Enum
 from typing import Literal
 
 import msgspec
@@ -16,6 +17,13 @@ NO_ADAPTER = -1
 NCCL_ID_BYTES = 128
 SLEEPING_PARTS = "weights", "kv_cache"
 NGRAM, MTP = "ngram", "mtp"  # any other value of `speculate` names a draft model or a head
+
+
+class ForkRequest(Enum):
+    """The one byte of a message to the fork server."""
+
+    WORKER = b"w"
+    PRELOAD_KERNELS = b"k"
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):

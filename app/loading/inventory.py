@@ -28,9 +28,10 @@ class Inventory:
     """A model's tensors and constants, part by part, in the order in which they were built."""
 
     checks_only = False  # then large matrices need not be read
-    waits = False  # for each matrix to reach the GPU; otherwise the caller waits for them all
 
-    def __init__(self) -> None:
+    def __init__(self, in_background: bool = False) -> None:
+        """Large matrices may reach a GPU `in_background`. The caller then waits for `transfers`."""
+        self.in_background = in_background
         self.parts: list[list[Leaf]] = []
         self._seen: dict[int, object] = {}  # kept alive, so that no id is used twice
 
@@ -63,8 +64,6 @@ class Inventory:
 class Untracked(Inventory):
     """For weights that will not be overwritten."""
 
-    waits = True
-
     def add(self, name: str, part: T) -> T:
         return part
 
@@ -96,7 +95,7 @@ class Rehearsal(Inventory):
 
 
 class Overwrite(Rehearsal):
-    checks_only, waits = False, True
+    checks_only = False
 
     def _take(self, old: Tensor, new: Tensor) -> None:
         old.copy_(new)

@@ -50,12 +50,10 @@ class Transfers:
     def download(self, source: Tensor, out: Tensor) -> None:
         self._submit(self._download, out, source)
 
-    def wait(self, report: Callable[[int, int], None] = lambda done, total: None) -> None:
+    def wait(self) -> None:
         pending, self._pending = self._pending, []
-        for done, piece in enumerate(pending, 1):
+        for piece in pending:
             piece.result()
-            if done % 64 == 0 or done == len(pending):
-                report(done, len(pending))
 
     def _submit(
         self, copy: Callable[[Bytes, Tensor, torch.cuda.Event], None], host: Tensor, gpu: Tensor

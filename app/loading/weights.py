@@ -23,6 +23,7 @@ from .quant.integers import awq_activation_scales
 from .quant.rounding import round_to_nearest
 from .quant.scheme import Scheme
 from .quant.source import StoredLayer
+from .transfer import Transfers, transfers
 
 _NEVER_ROUNDED = "DenseReluDense.wo"  # T5's, whose inputs are huge
 
@@ -217,13 +218,15 @@ class Weights:
     def _join_matrices(self, parts: list[Tensor], rows: int | None = None) -> Tensor:
         """For large matrices, whose values no code reads while the model is built."""
         dtype = kept_dtype(self.ops, {part.dtype for part in parts})
-        joined = self._join(parts, rows, dtype, self._load_large)
-        return joined
+        return self._join(parts, rows, dtype, self._load_large)
 
     def _load_large(self, stored: Tensor, out: Tensor) -> None:
         if self._inventory.checks_only:
             return
-        self.ops.load(stored, out)
+        if self._inventory.in_background and Transfers.takes(stored, out):
+            transfers(out.device).upload(stored, out)
+        else:
+            self.ops.load(stored, out)
 
     def _join(
         self,

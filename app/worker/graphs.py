@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Graphs:
 
     def _record(self, size: int) -> None:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.current_stream()):
+        with torch.cuda.stream(_recording_stream()):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             results = self._function(size)
             if self.results:
@@ -88,6 +89,16 @@ class Graphs:
             graph.capture_end()
         self.results = self.results or results
         self._recorded[size] = graph, results
+
+
+@cache
+def _recording_stream() -> torch.cuda.Stream:
+    """Not that of the steps, on which other threads record events as they free pinned memory."""
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):  # cuBLAS cannot set itself up during a recording
+        x = torch.zeros(16, 16, dtype=torch.float16, device="cuda")
+        torch.nn.functional.linear(x, x, x[0])
+    return stream
 
 
 class GraphRunner:

@@ -101,11 +101,17 @@ def _try_a_step(runner: "Runner") -> None:
     runner.sample(runner.forward(plan), {})()
 
 
-def _serve(descriptor: int) -> None:
-    channel = Channel(descriptor)
+def import_torch() -> None:
+    """And our modules that need it. The garbage collector is left off."""
     os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"  # choosing it later prints a warning
     gc.disable()  # imports leave no garbage worth the search
-    import torch  # takes seconds, during which the channel already watches the front process
+    from . import control, startup  # noqa: F401
+
+
+def _serve(descriptor: int) -> None:
+    channel = Channel(descriptor)
+    import_torch()  # under Ray it takes seconds, while the channel watches the front process
+    import torch
 
     from .control import Commands
     from .startup import LoadedModel
@@ -126,10 +132,15 @@ def _serve(descriptor: int) -> None:
         _run_steps(channel, model, Commands(model), reports=leads)
 
 
-def run(descriptor: int) -> None:
+def become(name: bytes) -> None:
+    """Take this name, and die with the parent: a frozen process never sees its socket close."""
     libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a frozen worker never sees its socket close
-    libc.prctl(_PR_SET_NAME, b"tailrace-worker")
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    libc.prctl(_PR_SET_NAME, name)
+
+
+def run(descriptor: int) -> None:
+    become(b"tailrace-worker")
     _exit_after(lambda: _serve(descriptor))
 
 

@@ -9,7 +9,7 @@ from tailrace import LLM, TailraceError
 
 llm = LLM(sys.argv[1], device="cpu")
 options = {"max_tokens": 30, "seed": 1, "ignore_eos": True}
-[before], [worker] = llm.generate("a", **options), psutil.Process().children()
+[before], started = llm.generate("a", **options), psutil.Process().children(recursive=True)
 begun = llm.stream("a", **options)
 first = next(begun)
 for closes in (False, True):
@@ -23,7 +23,7 @@ for closes in (False, True):
     assert os.waitpid(child, 0)[1] == 0
 assert first + "".join(begun) == before.text
 assert llm.generate("a", **options) == [before]
-assert psutil.Process().children() == [worker]
+assert psutil.Process().children(recursive=True) == started
 """
 
 

@@ -77,10 +77,12 @@ def test_mistakes_are_named(llm, tiny_folder):
 def test_closing_ends_the_workers_and_open_streams(tiny_folder):
     before = set(psutil.Process().children())
     with LLM(tiny_folder, device="cpu") as llm:
-        (worker,) = set(psutil.Process().children()) - before
+        (fork_server,) = set(psutil.Process().children()) - before
+        (worker,) = fork_server.children()
         pieces = llm.stream("x", max_tokens=1000, ignore_eos=True)
         next(pieces)
     assert not worker.is_running()
+    assert not fork_server.is_running()
     for use in (lambda: list(pieces), lambda: llm.generate("x")):
         with pytest.raises(TailraceError, match="has been closed"):
             use()
@@ -106,7 +108,8 @@ def test_a_plain_script_leaves_no_process(tiny_folder, tmp_path, ending):
     command = [sys.executable, tmp_path / "script.py", tiny_folder]
     with subprocess.Popen(command, text=True, **pipes) as script:
         assert script.stdout.readline() == "ready\n", script.stderr.read()
-        (worker,) = psutil.Process(script.pid).children()
+        (fork_server,) = psutil.Process(script.pid).children()
+        (worker,) = fork_server.children()
         print("work" if ending else "end", file=script.stdin, flush=True)
         if ending:
             assert any(line.startswith("Generating: ") for line in script.stderr)

@@ -1,7 +1,6 @@
 """A step's grammar masks are spread over turns of the event loop, which changes no output."""
 
 import asyncio
-import os
 import re
 
 import psutil
@@ -23,7 +22,8 @@ def generate(llm):
 def llm(tiny_folder):
     others = set(psutil.Process().children())
     with LLM(tiny_folder, device="cpu", step_timeout=30) as llm:
-        (llm.worker,) = set(psutil.Process().children()) - others
+        (fork_server,) = set(psutil.Process().children()) - others
+        (llm.worker,) = fork_server.children()
         llm.wanted = generate(llm)
         assert all(re.fullmatch(PATTERN, result.text) for result in llm.wanted)
         assert len({result.text for result in llm.wanted}) == CHOICES
@@ -69,7 +69,7 @@ def test_a_worker_that_dies_between_two_masks_of_a_step(llm, before_each_mask):
         restarts_at_masks.append(stats.restarts)
         if len(restarts_at_masks) == killed_at:
             llm.worker.kill()
-            os.waitid(os.P_PID, llm.worker.pid, os.WEXITED | os.WNOWAIT)
+            llm.worker.wait()
 
     before_each_mask(kill_once)
     assert generate(llm) == llm.wanted

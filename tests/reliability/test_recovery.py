@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import signal
@@ -95,6 +96,7 @@ def server_with(tiny_folder, tmp_path_factory):
 def test_streams_go_on_unchanged(server_with, ranks, fault, phase):
     server = server_with(ranks)
     restarts, workers, late = server.metric("worker_restarts_total"), server.workers, []
+    late_comments = itertools.count(1)
 
     def during_the_outage():
         wait_until(lambda: server.http.get("/health").status_code == 503)
@@ -102,9 +104,10 @@ def test_streams_go_on_unchanged(server_with, ranks, fault, phase):
         late.append(server.follow(BODIES[0], on_comment=let_workers_start)[0])
 
     def let_workers_start():
-        held.unlink(missing_ok=True)
+        if next(late_comments) >= 3:  # a stream that has just written needs two turns for its first
+            held.unlink(missing_ok=True)
 
-    (held := server.faults / "held").touch()  # the outage lasts until a stream gets a comment
+    (held := server.faults / "held").touch()  # the outage lasts until the streams get comments
     server.arm(phase=phase, signal=fault, rank=ranks - 1)
     salted = [fields | {"cache_salt": f"{fault} {phase}"} for fields in BODIES]
     outputs, comments = server.follow_all(salted, during_the_outage)
@@ -115,6 +118,34 @@ def test_streams_go_on_unchanged(server_with, ranks, fault, phase):
     assert server.metric("worker_restarts_total") == restarts + 1
     assert server.metric("kv_cache_usage_perc") == 0
     assert [worker.is_running() for worker in workers] == [False] * ranks
+
+
+def test_the_fork_server_is_kept_and_may_be_lost_or_frozen(server_with):
+    server = server_with(1)
+
+    def restart_after(harm):
+        restarts, (worker,) = server.metric("worker_restarts_total"), server.workers
+        fork_server = worker.parent()
+        harm(fork_server, worker)
+        assert server.follow(BODIES[0])[0] == server.undisturbed[0]
+        assert server.metric("worker_restarts_total") == restarts + 1
+        return server.workers[0].parent() == fork_server
+
+    assert restart_after(lambda _, worker: worker.kill())
+    assert restart_after(lambda fork_server, worker: (fork_server.suspend(), worker.kill()))
+    assert not restart_after(lambda fork_server, _: fork_server.kill())
+
+
+def test_a_failed_restart_gets_a_new_fork_server(server_with):
+    server = server_with(1)
+    (worker,), logged = server.workers, len(server.log)
+    fork_server = worker.parent()
+    (unloadable := server.faults / "unloadable").touch()
+    worker.kill()
+    wait_until(lambda: "failed. Worker 0 exited with status 3" in server.log[logged:])
+    unloadable.unlink()
+    assert server.follow(BODIES[0])[0] == server.undisturbed[0]
+    assert not fork_server.is_running()
 
 
 def test_t5_streams_go_on_unchanged(tmp_path):

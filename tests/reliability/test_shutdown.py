@@ -54,19 +54,21 @@ def test_streams_that_are_cut_short_are_told(tiny_folder, sent, drain):
 def test_even_a_frozen_worker_dies_with_the_front_process(tiny_folder):
     with Server(tiny_folder, "--tensor-parallel-size", 2) as server:
         workers = server.workers
+        fork_server = workers[0].parent()
         workers[0].suspend()
+        fork_server.suspend()
         server.process.kill()
-        assert wait_until(lambda: all(map(is_gone, workers)), 30)
+        assert wait_until(lambda: all(map(is_gone, [*workers, fork_server])), 30)
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_during_start_up_is_quiet(tiny_folder, sent, status):
     command = [*TAILRACE, "serve", tiny_folder, "--port", "0", "--device", "cpu"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as front:
-        (worker,) = wait_until(front.children)
-        wait_until(lambda: any("libtorch" in mapping.path for mapping in worker.memory_maps()))
-        worker.suspend()
+        (forker,) = wait_until(front.children)
+        wait_until(lambda: any("libtorch" in mapping.path for mapping in forker.memory_maps()))
+        forker.suspend()
         front.send_signal(sent)
         assert "Traceback" not in front.communicate(timeout=60)[1]
     assert front.returncode == status
-    assert is_gone(worker)
+    assert is_gone(forker)

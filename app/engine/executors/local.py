@@ -1,63 +1,66 @@
-"""Ranks on this host, as children of the front process."""
+"""Ranks on this host, forked from a child of the front process."""
 
 import asyncio
 import contextlib
 import shutil
 import socket
-import subprocess
 import tempfile
-import threading
-from concurrent.futures import Future
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ... import logs
 from ...errors import StartupError
-from ...protocol import Start, frame
-from .ranks import Ranks, describe_exit, spawn_worker
+from ...protocol import FromWorker, Ready, Start, frame
+from .forks import ForkedWorker, ForkServer
+from .ranks import Ranks, describe_exit
 
 
 class LocalExecutor:
     def __init__(self, count: int) -> None:
         self._count = count
+        self._server: ForkServer | None = None
+        self._came_up = False
 
     def start_ranks(self) -> Ranks:
-        return _LocalRanks(self._count)
+        """After ranks that never came up, the fork server is replaced too: it may be the cause."""
+        came_up, self._came_up = self._came_up, False
+        try:
+            if not (self._server and came_up and self._server.process.poll() is None):
+                self.close()
+                self._server = ForkServer()
+            return _LocalRanks(self._server, self._count, self._on_ready)
+        except OSError as error:
+            raise StartupError(f"Cannot start a worker: {error.strerror}.") from None
 
     def close(self) -> None:
-        """Nothing is held between one set of ranks and the next."""
+        if self._server:
+            self._server.close()
+
+    def _on_ready(self, ready: Ready) -> None:
+        if self._server and not self._came_up and ready.device != "cpu":
+            self._server.preload_kernels()  # only now, so that the first start does not wait
+        self._came_up = True
 
 
 class _LocalRanks(Ranks):
-    """They start on construction, so that they import torch while the caller does other things."""
-
-    def __init__(self, count: int) -> None:
+    def __init__(self, server: ForkServer, count: int, on_ready: Callable[[Ready], None]) -> None:
         super().__init__()
         # Not a TemporaryDirectory, which a forked child would delete on its exit.
         self._scratch = tempfile.mkdtemp(prefix="tailrace-")
+        self._on_ready = on_ready
         self._sockets: list[socket.socket] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._over = threading.Event()
-        spawned = Future[None]()
-        threading.Thread(target=self._be_parent, args=(count, spawned), daemon=True).start()
-        spawned.result()
-
-    def _be_parent(self, count: int, spawned: Future[None]) -> None:
-        """Linux kills the workers when the thread that started them ends, so this one lasts."""
+        self._processes: list[ForkedWorker] = []
         try:
             for _ in range(count):
                 ours, theirs = socket.socketpair()
                 self._sockets.append(ours)
                 with theirs:
-                    self._processes.append(spawn_worker(theirs.fileno(), logs.are_json()))
-        except OSError as error:
+                    self._processes.append(server.fork(theirs))
+        except OSError:
             self.kill()
             self.reap()
-            spawned.set_exception(StartupError(f"Cannot start a worker: {error.strerror}."))
-        else:
-            spawned.set_result(None)
-        self._over.wait()
+            raise
 
     def load(self, start: Start) -> None:
         """This needs no turn of the event loop."""
@@ -77,12 +80,16 @@ class _LocalRanks(Ranks):
             channel.close()
         self._sockets = []
         super().kill()
-        self._over.set()
 
     def reap(self) -> None:
         for process in self._processes:
             process.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _receive(self, message: FromWorker) -> None:
+        super()._receive(message)
+        if isinstance(message, Ready):
+            self._on_ready(message)
 
     async def _report_loss(self, rank: int) -> None:
         while (code := self._processes[rank].poll()) is None:  # noqa: ASYNC110

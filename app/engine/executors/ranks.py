@@ -12,9 +12,9 @@ from typing import Protocol
 from ...loading.fingerprint import Fingerprint
 from ...protocol import HEADER, Failed, FromWorker, Start, ToWorker, frame, from_worker
 
-_WORKER = __name__.split(".")[0] + ".worker.main"
-# The worker gets this process's import path, so that it finds the same Tailrace.
-_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[3:]; from {_WORKER} import main; main()"
+_PACKAGE = __name__.split(".")[0]
+# The child gets this process's import path, so that it finds the same Tailrace.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from {}.worker.{} import main; main()"
 
 
 class Ranks(ABC):
@@ -67,11 +67,14 @@ class Ranks(ABC):
         self._listeners.append(asyncio.create_task(self._read(len(self._writers), reader)))
         self._writers.append(writer)
 
+    def _receive(self, message: FromWorker) -> None:
+        self.inbox.put_nowait(message)
+
     async def _read(self, rank: int, reader: asyncio.StreamReader) -> None:
         try:
             while True:
                 (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                self.inbox.put_nowait(from_worker.decode(await reader.readexactly(size)))
+                self._receive(from_worker.decode(await reader.readexactly(size)))
         except (asyncio.IncompleteReadError, OSError):
             await self._report_loss(rank)
 
@@ -84,13 +87,17 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-def spawn_worker(
-    channel: int, json_logs: bool, *inherited: int, environment: Mapping[str, str] | None = None
+def spawn(
+    module: str,
+    channel: int,
+    json_logs: bool,
+    *inherited: int,
+    environment: Mapping[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
-    """Linux kills the worker when the thread that calls this ends."""
+    """Run a module of worker/. Linux kills it when the thread that calls this ends."""
     arguments = str(channel), "json" if json_logs else "text", *filter(None, sys.path)
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, *arguments],
+        [sys.executable, "-c", _BOOTSTRAP.format(_PACKAGE, module), *arguments],
         pass_fds=[channel, *inherited],
         env=environment,
         stdin=subprocess.DEVNULL,

@@ -6,6 +6,8 @@ At least one program of every kernel must call it, so that the wait passes down 
 """
 
 import contextlib
+import importlib
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -68,6 +70,18 @@ def compile_only() -> Iterator[None]:
         list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), compiled))
     for kernel in compiled:
         _ = kernel.run  # loads it, which a graph could not record
+
+
+def preload() -> None:
+    """Do the part of loading kernels that needs no GPU: Triton hashes itself and their source."""
+    triton.runtime.cache.triton_key()
+    with contextlib.suppress(ImportError):  # it needs cuda.bindings
+        importlib.import_module(".matmul.streamed", __package__)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__package__}."):
+            for kernel in vars(module).values():
+                if isinstance(kernel, triton.JITFunction):
+                    _ = kernel.cache_key
 
 
 @cache

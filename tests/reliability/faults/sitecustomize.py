@@ -38,5 +38,5 @@ def install(folder):
     Runner.forward = faulty_forward
 
 
-if any(".worker.main import" in argument for argument in sys.orig_argv):
-    install(Path(os.environ["FAULTS"]))
+if any(".worker.fork_server import" in argument for argument in sys.orig_argv):
+    os.register_at_fork(after_in_child=lambda: install(Path(os.environ["FAULTS"])))

@@ -13,7 +13,7 @@ import ray
 from ....config import EngineSettings
 from ....errors import StartupError
 from ....loading.fingerprint import Fingerprint, fingerprint
-from ..ranks import spawn_worker
+from ..ranks import spawn
 from .folders import ModelFolder
 from .gate import admit, listen
 
@@ -62,8 +62,12 @@ class RankHost:
         """Hand the front process's connection to a worker, and return that worker's exit code."""
         inherited = [self._rendezvous.fileno()] if self._rendezvous else []
         with admit(self._gate, secret) as channel:
-            self._worker = spawn_worker(
-                channel.fileno(), self._json_logs, *inherited, environment=self._environment(gpus)
+            self._worker = spawn(
+                "main",
+                channel.fileno(),
+                self._json_logs,
+                *inherited,
+                environment=self._environment(gpus),
             )
         return self._worker.wait()
 
