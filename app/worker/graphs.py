@@ -1,5 +1,6 @@
 """Runs parts of a step from CUDA graphs: one for each of a fixed set of token counts."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -79,7 +80,7 @@ class Graphs:
 
     def _record(self, size: int) -> None:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_recording_stream()):
+        with _collector_paused(), torch.cuda.stream(_recording_stream()):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             results = self._function(size)
             if self.results:
@@ -89,6 +90,18 @@ class Graphs:
             graph.capture_end()
         self.results = self.results or results
         self._recorded[size] = graph, results
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing another graph would break a recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache
