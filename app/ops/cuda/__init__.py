@@ -5,6 +5,7 @@ The token count picks a tile or a kernel from a small set. It never changes the 
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ class CudaOps(Ops):
         self._dispatcher = Dispatcher(self.chip, device, dtype)
         self._quantized: list[Fp8Linear | PackedMatmul] = []
         self._experts: list[ExpertLayer] = []
+        self._attentions = WeakSet[PagedAttention]()
 
     @property
     def _early(self) -> bool:
@@ -86,6 +88,8 @@ class CudaOps(Ops):
         with compile_only():
             steps()
             self._dispatcher.compile(token_counts)
+            for attention in self._attentions:
+                attention.compile()
             for linear, tokens in calls.values():
                 linear(torch.empty(tokens, linear.inputs, dtype=self.dtype, device=self.device))
 
@@ -93,6 +97,8 @@ class CudaOps(Ops):
         """Loading is over. Waking torch's threads to stage an upload would only delay a step."""
         torch.set_num_threads(1)
         self._dispatcher.prepare(token_counts)
+        for attention in self._attentions:
+            attention.prepare()
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return elementwise.norm(x, residual, norm, self._early)
@@ -136,7 +142,8 @@ class CudaOps(Ops):
 
     def attention(self, heads: Heads, limits: Limits, causal: bool = True) -> Attention:
         kind = Fp8Attention if self.cache_dtype == FP8 else PagedAttention
-        return kind(self, heads, limits, causal, self.chip, self._early)
+        self._attentions.add(attention := kind(self, heads, limits, causal, self.chip, self._early))
+        return attention
 
     def recurrence(self, shape: StateShape) -> Recurrence:
         return TiledRecurrence(shape, self)

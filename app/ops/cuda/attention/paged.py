@@ -1,7 +1,10 @@
 """Plans a step's attention, and launches its kernels."""
 
-from typing import Any
+import logging
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -12,6 +15,15 @@ from ..chip import Chip
 from ..launch import launch
 from . import plan as layout
 from .kernel import SMALL_TILE, attention_kernel, merge_kernel
+
+if TYPE_CHECKING:
+    from .prefill import PrefillKernel
+
+log = logging.getLogger(__name__)
+
+# Steps up to this size are mostly decoding. It is a graph's size, so padding never crosses it.
+_DECODING_TOKENS = 256
+_COMPARED_VALUES = 2**23  # another order of sums changes about one 16-bit value in 100,000
 
 
 def _wide_programs(chip: Chip, dims: int) -> tuple[int, dict[str, int]]:
@@ -43,7 +55,10 @@ class PagedAttention(Attention):
         self, ops: Ops, heads: Heads, limits: Limits, causal: bool, chip: Chip, early: bool
     ) -> None:
         super().__init__(ops, heads, limits, causal)
-        self._early = early
+        self._chip, self._early = chip, early
+        self._scorings: dict[tuple[int, bool], Scoring] = {}  # one of each kind seen so far
+        self._suits_prefill = chip.hopper and heads.dim in (64, 128, 256) and not heads.latent
+        self._prefill: PrefillKernel | None = None
         self._dims = max(16, triton.next_power_of_2(heads.value_dim))
         is_large = self._dims > 256
         self._has_tma = chip.has_tma and heads.dim % 8 == 0 and not heads.latent and not is_large
@@ -69,10 +84,26 @@ class PagedAttention(Attention):
             for width in (self._dims, 2)
         ]
 
+    def compile(self) -> None:
+        """Once every layer has called, it is known whether the prefill kernel can serve them."""
+        _ = self._prefill_candidate
+
+    def prepare(self) -> None:
+        """The prefill kernel copies the order of Triton's sums, which Triton does not promise."""
+        if not (kernel := self._prefill_candidate):
+            return
+        if all(self._matches(kernel, scoring) for scoring in self._scorings.values()):
+            self._prefill = kernel
+        else:
+            log.warning("Long prompts will be slower: this Triton sums attention in another order.")
+
     def plan(self, spans: Spans) -> None:
-        narrow_from = self._enough_narrow if self._launches_narrow(len(spans.positions)) else None
+        tokens = len(spans.positions)
+        prefill = self._prefill_for(tokens)
+        narrow_from = self._enough_narrow if self._launches_narrow(tokens) else None
+        tile = prefill.tile(tokens) if prefill else self._tile
         jobs = layout.plan_jobs(
-            spans, self.heads.group, self._tile, self.causal, self.limits.sequences, narrow_from
+            spans, self.heads.group, tile, self.causal, self.limits.sequences, narrow_from
         )
         self.ops.upload(jobs, self._plan)
         if spans.last_keys is not None:
@@ -94,8 +125,17 @@ class PagedAttention(Attention):
         pages = self._pages(cache, scoring)
         shared = self._plan, self._tickets, result, *self._parts, scoring.sinks
         rotary = heads.dim - heads.value_dim
-        narrow = [self._narrow] if self._launches_narrow(len(queries)) else []
-        for programs, options in self._wide, *narrow:
+        self._scorings[scoring.window, scoring.sinks is None] = scoring
+        if bias or scoring.soft_cap or cache.element_size() != 2:
+            self._suits_prefill = False
+        launches = [self._narrow] if self._launches_narrow(len(queries)) else []
+        if prefill := self._prefill_for(len(queries)):
+            assert self._suits_prefill, "every layer must call before `prepare`"
+            buffers = self._last_keys, self._plan, self._tickets, self._parts
+            prefill(result, queries, cache, positions, *buffers, scoring)
+        else:
+            launches.insert(0, self._wide)
+        for programs, options in launches:
             if bias and bias.kind == "table" and self._dims > 128:  # its loads need buffers too
                 options = options | {"num_stages": min(options["num_stages"], 3)}
             launch(
@@ -132,3 +172,44 @@ class PagedAttention(Attention):
     def _launches_narrow(self, tokens: int) -> bool:
         """For a few tokens, a second kernel would cost more than it saves."""
         return self._has_narrow and tokens > 8
+
+    def _prefill_for(self, tokens: int) -> "PrefillKernel | None":
+        return self._prefill if tokens > _DECODING_TOKENS else None
+
+    @cached_property
+    def _prefill_candidate(self) -> "PrefillKernel | None":
+        if not (self._suits_prefill and self._scorings and self.limits.tokens > _DECODING_TOKENS):
+            return None
+        try:
+            from .prefill import PrefillKernel
+
+            ops = self.ops
+            return PrefillKernel(self.heads, self.causal, self._chip, ops.device, ops.dtype)
+        except (ImportError, RuntimeError) as error:
+            log.warning("Long prompts will be slower, for lack of a working NVRTC: %s", error)
+            return None
+
+    def _matches(self, kernel: "PrefillKernel", scoring: Scoring) -> bool:
+        """On copies of a chunk that spans three segments, each with queries of its own."""
+        heads, device, dtype = self.heads, self.ops.device, self.ops.dtype
+        keys, count = 2 * layout.SEGMENT + 100, _DECODING_TOKENS + 1
+        copies = triton.cdiv(_COMPARED_VALUES, count * heads.query * heads.dim)
+        blocks = triton.cdiv(keys, layout.PAGE)
+        positions = np.tile(np.arange(keys - count, keys, dtype=np.int32), copies)
+        spans = Spans(
+            np.arange(copies + 1, dtype=np.int32) * count,
+            positions,
+            np.full(copies, keys, np.int32),
+            np.tile(np.arange(blocks, dtype=np.int32), (copies, 1)),
+            last_keys=None if self._last_keys is None else positions,
+        )
+        queries = torch.randn(len(positions), heads.query * heads.dim, dtype=dtype, device=device)
+        cache = torch.randn(blocks, 2, heads.kv, layout.PAGE, heads.dim, dtype=dtype, device=device)
+        limits, results = Limits(len(positions), copies, keys), []
+        trial = PagedAttention(self.ops, heads, limits, self.causal, self._chip, self._early)
+        on_device = self.ops.upload(positions)
+        for prefill in None, kernel:
+            trial._prefill = prefill
+            trial.plan(spans)
+            results.append(trial(queries, cache, on_device, scoring))
+        return torch.equal(*results)
