@@ -96,3 +96,22 @@ def test_one_layer_that_it_cannot_serve_keeps_it_out(kind):
     attend(attention, scene, STEPS[2], Scoring(0.125), torch.float32)
     attention.prepare()
     assert torch.equal(attend(attention, scene, STEPS[2], special, torch.float32), wanted)
+
+
+@pytest.mark.parametrize("heads", [Heads(64, 8, 64), Heads(32, 8, 128), Heads(16, 4, 256)], ids=str)
+def test_it_keeps_its_bits_while_another_stream_disturbs_its_timing(heads):
+    attention, scene = set_up(heads)
+    scoring, other = Scoring(heads.dim**-0.5), torch.cuda.Stream()
+    wanted = [attend(attention, scene, step, scoring, torch.float32) for step in STEPS[:3]]
+    attention.prepare()
+    assert attention._prefill
+    traffic = torch.zeros(1 << 24, device=DEVICE)
+    torch.cuda.synchronize()
+    for turn in range(100):
+        for step, exact in zip(STEPS[:3], wanted, strict=True):
+            with torch.cuda.stream(other):
+                for _ in range(turn % 9):
+                    traffic.add_(1)
+            dtype = torch.float32 if turn % 2 else torch.bfloat16
+            assert torch.equal(attend(attention, scene, step, scoring, dtype), exact.to(dtype))
+    other.synchronize()

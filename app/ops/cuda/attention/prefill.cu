@@ -69,19 +69,9 @@ __device__ u64 describe(const void* start, int stride = 1024) {
     return u64(1 << 30 | stride / 16) << 32 | low;
 }
 
-// What one consumer overlaps. All of them give the same bits.
-enum Schedule {
-    SERIAL,     // nothing
-    PIECEWISE,  // a page's weights with the sums of its earlier values
-    PIPELINED,  // a page's softmax with the sums of the page before
-    LATE,       // and also the decay of those sums with the page's scores
-};
-
 // The fields after GROUP are those of `Variant` in prefill.py.
-template <int DIM, int KV_HEADS, int GROUP, int CONSUMERS, int SLOTS, int HELD, int QUERY_DIMS,
-          int SCHEDULE, int TURNS>
+template <int DIM, int KV_HEADS, int GROUP, int CONSUMERS, int SLOTS, int HELD, int QUERY_DIMS>
 struct Attention {
-    static constexpr bool LOOKS_AHEAD = SCHEDULE >= PIPELINED;
     static constexpr int HEADS = KV_HEADS * GROUP, WARPS = 4 * CONSUMERS, JOBS = 2;
     static constexpr bool QUERIES_IN_REGISTERS = QUERY_DIMS == DIM;
     static constexpr int QUADS = DIM / 8;  // of a thread's totals; HELD fit in shared memory
@@ -142,17 +132,16 @@ struct Attention {
             for (int at = lane; at < job.rows * (DIM / 64); at += 32)
                 prefetch(args.queries + cell(job, at / (DIM / 64)) + at % (DIM / 64) * 64);
             await_inputs();
-            // To look ahead, a page's keys are needed together with the values of the one before.
+            // A page's keys are needed together with the values of the one before.
             int values = -1;
 #pragma unroll 1
             for (int at = job.keys.low; at < job.keys.high; at += PAGE) {
                 const int keys = table[at / PAGE] * 2 * KV_HEADS + job.kv_head;
                 copy_page(cache, keys);
-                if (!LOOKS_AHEAD) copy_page(cache, keys + KV_HEADS);
-                else if (values >= 0) copy_page(cache, values);
+                if (values >= 0) copy_page(cache, values);
                 values = keys + KV_HEADS;
             }
-            if (LOOKS_AHEAD) copy_page(cache, values);
+            copy_page(cache, values);
             if (turns <= gridDim.x) break;
             turn = gridDim.x + uniform(lane ? 0 : atomicAdd(args.tickets, 1));
         }
@@ -208,21 +197,16 @@ struct Attention {
     }
 
     // They take turns at the tensor cores, so that one's softmax runs beside another's matmuls.
-    __device__ void await_turn() const {
-        if (TURNS) sync_named<256>(1 + warp / 4);
-    }
-
-    __device__ void pass_turn() const {
-        if (TURNS) arrive_named<256>(1 + (warp / 4 + 1) % CONSUMERS);
-    }
+    __device__ void await_turn() const { sync_named<256>(1 + warp / 4); }
+    __device__ void pass_turn() const { arrive_named<256>(1 + (warp / 4 + 1) % CONSUMERS); }
 
     __device__ void sit_out(const Job& job) {
         const int count = uniform((job.keys.high - job.keys.low + PAGE - 1) / PAGE);
 #pragma unroll 1
-        for (int turn = 0; turn < count + LOOKS_AHEAD; ++turn) {
+        for (int turn = 0; turn < count + 1; ++turn) {
             await_turn(), pass_turn();
             if (turn < count) pages.release(pages.next_filled());
-            if (!LOOKS_AHEAD || turn > 0) pages.release(pages.next_filled());
+            if (turn > 0) pages.release(pages.next_filled());
         }
     }
 
@@ -232,30 +216,16 @@ struct Attention {
         await_inputs();
         load_rows(job);
         clear_stats();
-        if constexpr (LOOKS_AHEAD) walk_ahead(keys);
-        else walk(keys);
+        walk(keys);
         merge<false>(keys.low / SEGMENT < (keys.high - 1) / SEGMENT);
         store_rows(job);
     }
 
+    // A page's softmax runs while the tensor cores sum the values of the page before.
+    //
+    // Keep the first page's scores outside the loop. Without that, at 64 dims, ptxas 12.8 and 13.0
+    // put the weights in the queries' registers, and every page after the first is scored wrongly.
     __device__ void walk(const Keys& keys) {
-#pragma unroll 1
-        for (int at = keys.low; at < keys.high; at += PAGE) {
-            const bool fresh = at % SEGMENT == 0 || at == keys.low;
-            score_page();
-            mask(keys, at);
-            if constexpr (SCHEDULE == PIECEWISE) {
-                add_page_in_pieces(!fresh);
-            } else {
-                softmax(), pack_weights(), rescale();
-                await_values(start_values(!fresh));
-            }
-            if ((at + PAGE) % SEGMENT == 0 && at + PAGE < keys.high)
-                merge<true>(at - keys.low >= SEGMENT), clear_stats();
-        }
-    }
-
-    __device__ void walk_ahead(const Keys& keys) {
         score_page();
         mask(keys, keys.low), softmax(), pack_weights();
         bool fresh = true;  // the weights are of a segment's first page
@@ -263,7 +233,6 @@ struct Attention {
         for (int at = keys.low + PAGE; at < keys.high; at += PAGE) {
             await_turn();
             const int key_slot = start_scores();
-            if (SCHEDULE == LATE) rescale();
             const int value_slot = start_values(!fresh);
             pass_turn();
             await_sums<1>(scores);
@@ -279,11 +248,10 @@ struct Attention {
                 await_sums_again();
             } else {
                 await_values(value_slot);
-                if (SCHEDULE != LATE) rescale();
+                rescale();
             }
             pack_weights();
         }
-        if (SCHEDULE == LATE) rescale();
         await_turn();
         const int value_slot = start_values(!fresh);
         pass_turn();
@@ -296,22 +264,6 @@ struct Attention {
         pass_turn();
         await_sums<0>(scores);
         pages.release(slot);
-    }
-
-    __device__ void add_page_in_pieces(bool keep) {
-        raise_peak(), rescale();
-        const int slot = pages.next_filled();
-        const u64 values = describe(shared.pages[slot]);
-        float sum[2];
-#pragma unroll
-        for (int key = 0; key < PAGE; key += 16) {
-            weigh(key / 2, key / 2 + 8, sum), pack_weights(key / 2, key / 2 + 8);
-            begin_sums();
-            add_16_values(values, key, keep);
-        }
-        commit_sums();
-        add_mass(sum);
-        await_values(slot);
     }
 
     __device__ void await_values(int slot) {
@@ -425,7 +377,7 @@ struct Attention {
 
     __device__ void softmax() {
         float sum[2];
-        raise_peak(), weigh(0, PAGE / 2, sum), add_mass(sum);
+        raise_peak(), weigh(sum), add_mass(sum);
     }
 
     __device__ void raise_peak() {
@@ -443,10 +395,10 @@ struct Attention {
         }
     }
 
-    __device__ void weigh(int from, int to, float (&sum)[2]) {
+    __device__ void weigh(float (&sum)[2]) {
         const float factor = args.scale * LOG2_E;
 #pragma unroll
-        for (int at = from; at < to; ++at) {
+        for (int at = 0; at < PAGE / 2; ++at) {
             scores[at] = power_of_2(fmaf(scores[at], factor, -peak[half(at)]));
             sum[half(at)] = at == 0 || at == 2 ? scores[at] : sum[half(at)] + scores[at];
         }
@@ -461,9 +413,9 @@ struct Attention {
         }
     }
 
-    __device__ void pack_weights(int from = 0, int to = PAGE / 2) {
+    __device__ void pack_weights() {
 #pragma unroll
-        for (int at = from; at < to; at += 2) {
+        for (int at = 0; at < PAGE / 2; at += 2) {
             weights[at / 2] = pack(scores[at], scores[at + 1]);
             pin(weights[at / 2]);
         }
@@ -571,12 +523,13 @@ __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) prefill_attention(
     shared.page_barriers.open(Program::WARPS), shared.job_barriers.open(Program::WARPS);
     __syncthreads();
     Program program{args, shared};
+    static_assert(CONSUMERS == 2 || CONSUMERS == 3);
     // The consumers get exactly the registers that the producer's warp group gives up.
     if (program.warp >= Program::WARPS) {
         lower_registers<CONSUMERS == 2 ? 24 : 32>();
         if (program.warp == Program::WARPS) program.produce(cache);
     } else {
-        raise_registers<CONSUMERS == 2 ? 240 : CONSUMERS == 3 ? 160 : 112>();
+        raise_registers<CONSUMERS == 2 ? 240 : 160>();
         program.consume();
     }
 }

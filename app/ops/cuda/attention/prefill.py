@@ -15,7 +15,6 @@ from .plan import PAGE, TILE
 
 _SHARED_MEMORY, _WARP_GROUP = 227 * 1024, 128
 _LINE = 64  # dims in a swizzled line of shared memory
-SERIAL, PIECEWISE, PIPELINED, LATE = range(4)  # `Schedule` in prefill.cu
 
 
 class Variant(NamedTuple):
@@ -25,15 +24,9 @@ class Variant(NamedTuple):
     slots: int  # in the ring of pages
     held: int  # eights of dims whose merged totals stay in shared memory; the rest overflow
     query_dims: int  # in registers; the tensor cores read the rest from shared memory
-    schedule: int
-    turns: int  # 1 if the consumers take turns at the tensor cores
 
 
-_VARIANTS = {
-    64: Variant(3, 12, 8, 64, PIPELINED, 1),
-    128: Variant(3, 8, 16, 128, PIECEWISE, 1),
-    256: Variant(2, 5, 0, 0, PIPELINED, 1),
-}
+_VARIANTS = {64: Variant(3, 12, 8, 64), 128: Variant(3, 5, 16, 64), 256: Variant(2, 5, 0, 0)}
 
 
 class _Arguments(ctypes.Structure):
