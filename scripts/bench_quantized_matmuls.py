@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time the matmuls of the 8B shape's layers in each format. Needs a GPU."""
+"""Time the matmuls of the 8B shape's layers in each format, `up` with its SiLU. Needs a GPU."""
 
 import argparse
 
@@ -31,6 +31,8 @@ def microseconds(kind: str, outputs: int, inputs: int, token_counts: list[int]) 
     ops = CudaOps(GPU, torch.bfloat16)
     copies = -(-BYTES_IN_ROTATION * 8 // (outputs * inputs * BITS.get(kind, 16)))
     linears = [random_linear(ops, kind, outputs, inputs) for _ in range(copies)]
+    if (outputs, inputs) == SHAPES["up"]:
+        linears = [ops.activated(linear, "silu", gated=True) for linear in linears]
     ops.prepare(token_counts)
     batches = (torch.randn(rows, inputs, dtype=ops.dtype, device=GPU) for rows in token_counts)
     return [
@@ -42,7 +44,9 @@ def microseconds(kind: str, outputs: int, inputs: int, token_counts: list[int]) 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=GROUP_SIZES, default=list(GROUP_SIZES))
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 64, 256, 1024, 4096])
+    parser.add_argument(
+        "--rows", nargs="+", type=int, default=[1, 16, 32, 64, 128, 256, 1024, 2048]
+    )
     arguments = parser.parse_args()
     print(f"format  rows  microseconds: {', '.join(SHAPES)}; milliseconds for {LAYERS} layers")
     for kind in arguments.kinds:

@@ -9,6 +9,7 @@ pytest.importorskip("triton")
 
 from tailrace.ops.cuda import CudaOps
 from tailrace.ops.cuda.chip import Chip
+from tailrace.ops.experts import ExpertMatrices, Router, Routing
 from tailrace.ops.reference import ReferenceOps
 from tests.quant.matrices import KINDS, random_matrix, relative_error
 
@@ -44,7 +45,9 @@ def check(matrix, dtype, tolerance, biased=False, chip=None):
     if not matrix.rounds_inputs:
         ops.prepare(TOKEN_COUNTS)
         assert bool(linear.streamed) == (ops.chip.hopper and inputs % 64 == 0)
-        assert differing(range(1, 17)) == []
+        assert differing([*range(1, 17), *TOKEN_COUNTS, 49, 100, 1000, 2047]) == []
+        if linear.streamed:
+            assert all(map(linear.tiled.takes, TOKEN_COUNTS[3:]))
 
 
 @pytest.mark.parametrize("shape", LLAMA_8B + ODD, ids=str)
@@ -94,24 +97,88 @@ def test_fp8_with_rounded_inputs(shape, dtype):
 def test_fusing_an_activation_changes_no_bit(kind, shape, size, activation, gated, dtype):
     ops, bias = CudaOps(GPU, dtype), torch.randn(shape[0], device=GPU, dtype=dtype)
     linear = ops.quantized_linear(random_matrix(kind, *shape, size, GPU), bias)
-    x = torch.randn(64, shape[1], device=GPU, dtype=dtype)
+    x = torch.randn(1024, shape[1], device=GPU, dtype=dtype)
     wanted = ops.activate(linear(x), activation, gated)
     fused = ops.activated(linear, activation, gated)
     ops.prepare(TOKEN_COUNTS)
     assert bool(linear.streamed) == ops.chip.hopper
-    assert [n for n in range(1, 18) if not torch.equal(fused(x[-n:]), wanted[-n:])] == []
+    counts = [*range(1, 17), *TOKEN_COUNTS]
+    assert [n for n in counts if not torch.equal(fused(x[-n:]), wanted[-n:])] == []
 
 
-def test_segments_add_up_alike_in_every_replay():
-    linear = CudaOps(GPU, torch.bfloat16).quantized_linear(
-        random_matrix("int4", 4096, 4096, 128, GPU), None
-    )
-    x = torch.randn(1024, 4096, device=GPU, dtype=torch.bfloat16)
-    wanted, rows, graph = linear(x), x[:4].clone(), torch.cuda.CUDAGraph()
+def test_the_fused_silu_has_the_bits_of_the_plain_one_for_every_gate(dtype):
+    gates = torch.arange(2**16, device=GPU).to(torch.int16).view(dtype)
+    gates = gates.nan_to_num(0.0)
+    ops, x = CudaOps(GPU, dtype), torch.zeros(32, 128, device=GPU, dtype=dtype)
+    bias = torch.cat([gates, torch.rand_like(gates)])
+    linear = ops.quantized_linear(random_matrix("int4", len(bias), 128, 128, GPU), bias)
+    wanted = ops.activate(linear(x), "silu", True)
+    fused = ops.activated(linear, "silu", True)
+    ops.prepare([len(x)])
+    assert not ops.chip.hopper or linear.tiled.takes(len(x))
+    assert torch.equal(fused(x), wanted)
+
+
+@pytest.mark.parametrize("tokens", [4, 64])
+def test_segments_add_up_alike_in_every_replay(tokens):
+    ops = CudaOps(GPU, torch.bfloat16)
+    linear = ops.quantized_linear(random_matrix("int4", 4096, 4096, 128, GPU), None)
+    x = torch.randn(256 * tokens, 4096, device=GPU, dtype=torch.bfloat16)
+    wanted, rows, graph = linear(x), x[:tokens].clone(), torch.cuda.CUDAGraph()
+    if tokens > 16:
+        ops.prepare([tokens])
     linear(rows)
     with torch.cuda.graph(graph):
         got = linear(rows)
-    for start in range(0, 1024, 4):
-        rows.copy_(x[start : start + 4])
+    for start in range(0, len(x), tokens):
+        rows.copy_(x[start : start + tokens])
         graph.replay()
-        assert torch.equal(got, wanted[start : start + 4])
+        assert torch.equal(got, wanted[start : start + tokens])
+
+
+@pytest.mark.parametrize(("kind", "size"), [("int4", 128), ("int8", 32)])
+def test_every_tiling_has_the_float32_sums_of_the_definition(kind, size, monkeypatch):
+    """Each term has its opposite in another segment, so the result is only float32's rounding."""
+    if not Chip.of(GPU).hopper:
+        pytest.skip("needs Hopper")
+    from tailrace.ops.cuda.matmul import tiled
+
+    def mirrored(tensor, sign=1):
+        return torch.cat([tensor, sign * tensor.flip(1)], 1)
+
+    matrix = random_matrix(kind, 1040, 2048, size, GPU).map(mirrored)
+    matrix = dataclasses.replace(matrix, groups=torch.arange(4096, device=GPU) // size)
+    x = mirrored(torch.randn(2600, 2048, device=GPU, dtype=torch.bfloat16), -1)
+    ops = CudaOps(GPU, torch.bfloat16)
+    linear = ops.quantized_linear(matrix, None)
+    wanted = linear(x)
+    assert wanted.abs().max() < 1e-2
+    assert wanted.count_nonzero() > wanted.numel() / 2
+    monkeypatch.setattr("tailrace.ops.cuda.matmul.dispatch.remembered", lambda _, find: find())
+    for tiling in tiled.TILINGS:
+        monkeypatch.setattr(tiled, "TILINGS", [tiling])
+        counts = [17, tiling.tokens, *[len(x)] * (not tiling.split)]
+        ops.prepare(counts)
+        assert list(linear.tiled.samples) == [tiling]
+        assert [n for n in counts if not torch.equal(linear(x[:n]), wanted[:n])] == [], tiling
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "activation"),
+    [("int4", 128, "silu"), ("mxfp4", 32, "clamped_swiglu"), ("fp8", 128, "silu")],
+)
+def test_packed_experts_keep_their_bits_under_load(kind, size, activation, dtype):
+    def matrices(outputs, inputs):
+        bias = torch.randn(40, outputs, device=GPU, dtype=dtype) if kind == "mxfp4" else None
+        weights = [random_matrix(kind, outputs, inputs, size, GPU) for _ in range(40)]
+        return ExpertMatrices(weights, bias)
+
+    ops, x = CudaOps(GPU, dtype), torch.randn(1500, 720, device=GPU, dtype=dtype)
+    favoured = torch.linspace(-60, 20, 40, device=GPU)  # some experts get nothing, and some much
+    router = Router(Routing(top_k=4), torch.randn(40, 720, device=GPU, dtype=dtype) / 2, favoured)
+    layer = ops.experts(router, matrices(2 * 328, 720), matrices(720, 328), activation)
+    wanted = layer(x, None)
+    ops.prepare(TOKEN_COUNTS)
+    assert len(layer.tiled) == 2 * ops.chip.hopper
+    counts = [*TOKEN_COUNTS, len(x)]
+    assert [n for n in counts if not torch.equal(layer(x[:n], None), wanted[:n])] == []

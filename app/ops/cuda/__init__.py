@@ -99,6 +99,8 @@ class CudaOps(Ops):
         self._dispatcher.prepare(token_counts)
         for attention in self._attentions:
             attention.prepare()
+        for layer in self._experts:
+            layer.prepare()
 
     def norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return elementwise.norm(x, residual, norm, self._early)

@@ -1,8 +1,8 @@
 """Chooses, for each token count, the fastest of the matmuls that give the same bits.
 
 The definitions are `dense_matmul` and `PackedMatmul`. The streamed kernels are faster on few
-tokens, and cuBLASLt on many. Each is used only for the shapes and token counts on which it has
-matched at start-up.
+tokens. On more, cuBLASLt is for dense weights, and the tiled kernel for packed ones. Each is used
+only for the shapes and token counts on which it has matched at start-up.
 """
 
 import logging
@@ -26,6 +26,7 @@ from .packed import PackedMatmul
 
 if TYPE_CHECKING:
     from .streamed import StreamedMatmuls
+    from .tiled import TiledMatmuls
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +75,16 @@ class PackedLinear:
     matrix: PackedMatmul
     bytes: int
     streamed: "StreamedMatmuls | None" = None
+    tiled: "TiledMatmuls | None" = None
+    activations: set[tuple[Activation, bool]] = field(default_factory=set)
 
     def __call__(
         self, x: Tensor, activation: Activation | None = None, gated: bool = False
     ) -> Tensor:
         if len(x) <= FEW_TOKENS and self.streamed:
             return self.streamed.packed(x, self.matrix, activation, gated)
+        if len(x) > FEW_TOKENS and self.tiled and self.tiled.takes(len(x)):
+            return self.tiled(x, self.matrix, activation, gated)
         return activate(self.matrix(x), activation, gated) if activation else self.matrix(x)
 
 
@@ -108,6 +113,8 @@ class Dispatcher:
         self._activations.add(activation)
         if isinstance(linear, DenseLinear):
             linear.shape.activations.add((activation, gated))
+        else:
+            linear.activations.add((activation, gated))
         return lambda x: linear(x, activation, gated)
 
     def compile(self, token_counts: Sequence[int]) -> None:
@@ -119,6 +126,7 @@ class Dispatcher:
                 for activation, gated in (None, False), *shape.activations:
                     linear(shape.weight.new_empty(tokens, shape.weight.shape[1]), activation, gated)
         self._tabulate()
+        self._tiled(token_counts)
 
     def prepare(self, token_counts: Sequence[int]) -> None:
         self._tabulate()
@@ -128,6 +136,13 @@ class Dispatcher:
             if self._streams(alike[0].matrix, key):
                 for linear in alike:
                     linear.streamed = self._streamed
+        for key, tiled in self._tiled(token_counts).items():
+            alike = self._packed[key]
+            fused = sorted({pair for linear in alike for pair in linear.activations})
+            trials = partial(self._try_tilings, tiled, alike[0].matrix, fused)
+            tiled.keep(remembered(f"tiled {key} {fused} {tiled.samples}", trials))
+            for linear in alike:
+                linear.tiled = tiled
 
     def _prepare_dense(self, shape: _Shape, token_counts: Sequence[int]) -> None:
         @cache
@@ -162,6 +177,36 @@ class Dispatcher:
 
         return all(remembered(f"streamed {key}", trial))
 
+    def _tiled(self, token_counts: Sequence[int]) -> "dict[Hashable, TiledMatmuls]":
+        """Compiled, but not yet compared."""
+        if not self._packed or not (streamed := self._streamed):
+            return {}
+        from .builds import compile_all
+        from .tiled import TiledMatmuls
+
+        counts = [tokens for tokens in token_counts if tokens > FEW_TOKENS]
+        tiled = {
+            key: TiledMatmuls(alike[0].matrix, counts, self._chip, self._dtype)
+            for key, alike in self._packed.items()
+            if streamed.takes_packed(alike[0].matrix)
+        }
+        compile_all(build for each in tiled.values() for build in each.builds())
+        return tiled
+
+    def _try_tilings(
+        self, tiled: "TiledMatmuls", matrix: PackedMatmul, fused: list[tuple[Activation, bool]]
+    ) -> list[bool]:
+        x = torch.randn(FEW_TOKENS, matrix.inputs, dtype=self._dtype, device=self._device)
+        plain, matches = matrix(x), []
+        wanted = [((None, False), plain), *((pair, activate(plain, *pair)) for pair in fused)]
+        for tokens in tiled.samples.values():
+            rows = torch.randint(FEW_TOKENS, (tokens,), device=self._device)
+            matches.append(all(tiled(x[rows], matrix, *pair).equal(y[rows]) for pair, y in wanted))
+        if not all(matches):
+            size = matrix.outputs, matrix.inputs
+            log.info("The %d x %d matmul goes without the tilings that sum differently.", *size)
+        return matches
+
     def _tabulate(self) -> None:
         if self._streamed:
             for activation in self._activations:
@@ -176,7 +221,7 @@ class Dispatcher:
 
             return StreamedMatmuls(self._chip, self._dtype)
         except (ImportError, RuntimeError) as error:
-            log.warning("Small batches will be slower, for lack of a working NVRTC: %s", error)
+            log.warning("Matmuls will be slower, for lack of a working NVRTC: %s", error)
             return None
 
 

@@ -188,7 +188,7 @@ class PackedMatmul:
         self, matrix: Quantized, bias: Tensor | None, dtype: torch.dtype, chip: Chip
     ) -> None:
         self.outputs, self.inputs = matrix.codes.shape
-        self.bias, self._chip = bias, chip
+        self.kind, self.bias, self._chip = matrix.kind, bias, chip
         self.unpack_ptx = unpack.ptx(matrix.kind, dtype)
 
         padded_outputs = (
@@ -199,7 +199,7 @@ class PackedMatmul:
         self._order = None if runs.order is None else runs.order.int()
 
         self.segments = _count_segments(self.outputs, len(self.cells), chip)
-        self._arrivals = self.cells.new_zeros(WARPS_PER_SM * chip.sm_count)
+        self.arrivals = self.cells.new_zeros(WARPS_PER_SM * chip.sm_count)  # zero between calls
         self.bytes = self.cells.nbytes + self.factors.nbytes
 
     def variant(self, rows: int) -> Hashable:
@@ -222,7 +222,7 @@ class PackedMatmul:
             self.bias,
             y,
             sums,
-            self._arrivals,
+            self.arrivals,
             rows,
             self.outputs,
             inputs,

@@ -50,6 +50,11 @@ __device__ u16 narrow(float value) {
     return bits;
 }
 
+// How the tensor cores find an operand: lines swizzled by 128 bytes, in groups of eight.
+__device__ u64 describe(u32 address) {
+    return u64(1) << 62 | u64(8 * LINE_BYTES / 16) << 32 | 1 << 16 | (address & 0x3FFFF) / 16;
+}
+
 __device__ Ring open_ring(const Layout& layout) {
     extern __shared__ __align__(1024) char shared[];
     Ring ring{layout, u32(__cvta_generic_to_shared(shared))};

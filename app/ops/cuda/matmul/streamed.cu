@@ -2,11 +2,6 @@
 
 #include "ring.cuh"
 
-// How the tensor cores find an operand: lines swizzled by 128 bytes, in groups of eight.
-__device__ u64 describe(u32 address) {
-    return u64(1) << 62 | u64(8 * LINE_BYTES / 16) << 32 | 1 << 16 | (address & 0x3FFFF) / 16;
-}
-
 // These always read 64 lines of W, and 8 or 16 of x. The surplus makes sums that nobody stores.
 #define MULTIPLY(ROWS) "wgmma.mma_async.sync.aligned.m64n" #ROWS "k16.f32." TYPE "." TYPE
 

@@ -6,7 +6,6 @@ The sums are those of `dense_matmul` and `PackedMatmul`. This file lays out the 
 
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,17 +14,17 @@ from triton import cdiv
 from ...base import Activation
 from ..chip import Chip
 from ..elementwise import activate
-from ..nvrtc import Kernel, load_kernels, tensor_map
+from ..nvrtc import Kernel, load_kernels
+from .operands import GROUP, PANEL, in_chunks, in_groups, macros
 from .packed import CHUNK, WARP_LINES, WARPS_PER_SM, PackedMatmul
 
 # A line is a row of the weight, so one output. A chunk is a run of inputs.
-_CHUNK, _LINE_BYTES, _MOST_LINES, _THREADS = 64, 128, 64, 160
+_CHUNK, _LINE_BYTES, _MOST_LINES, _THREADS = PANEL, 128, 64, 160
 _STAGE_BYTES = 20 * 1024
 # Over half of an SM's, or two programs might share one while another stood idle.
 _RING_BYTES, _LEAST_PACKED_BYTES = 150 * 1024, 116 * 1024
 _MOST_BYTES = 226 * 1024  # two stages of 8-bit cells and 16 rows can outgrow the ring
 _TILE_ROWS, _STAGE_CHUNKS = (8, 16), (2, 4, 8)  # the variants that are compiled
-_GROUP = 8  # lines of a packed matrix that are copied together
 # Unpacking takes about as long as reading, and cannot begin until x has followed these weights in.
 _HEAD_START_WEIGHTS = 2**16
 
@@ -42,7 +41,7 @@ class StreamedMatmuls:
 
     @staticmethod
     def takes_packed(matrix: PackedMatmul) -> bool:
-        return matrix.inputs % _CHUNK == 0 and matrix.outputs % (2 * _GROUP) == 0
+        return matrix.inputs % _CHUNK == 0 and matrix.outputs % (2 * GROUP) == 0
 
     def tabulate(self, activation: Activation, device: torch.device) -> None:
         """A second formula, through another compiler, could differ in its last bit."""
@@ -72,8 +71,8 @@ class StreamedMatmuls:
         ring = stages, min(stages, steps), stage_bytes, chunks * chunk_bytes
         self._kernels[_TILE_ROWS[rows > _TILE_ROWS[0]], chunks](
             *(programs, _THREADS, stages * stage_bytes + spare),
-            _in_chunks(x, 1, rows, chunks),
-            _in_chunks(weight, parts, lines, chunks),
+            in_chunks(x, 1, rows, chunks),
+            in_chunks(weight, parts, lines, chunks),
             *(bias, self._tables[activation] if activation else None, y),
             [*y.shape, gated, lines, chunks, steps, *ring, chunks * lines * _LINE_BYTES],
         )
@@ -104,9 +103,9 @@ class StreamedMatmuls:
             cdiv(outputs, lines),
             32 * (segments * lines // WARP_LINES + 1),
             max(stages * stage_bytes + spare, _LEAST_PACKED_BYTES),
-            _in_chunks(x, 1, rows, chunks),
-            _in_groups(matrix.cells.flatten(0, 1)[:, :outputs], parts, lines, segments * words),
-            _in_groups(matrix.factors[:, :outputs], parts, lines, segments),
+            in_chunks(x, 1, rows, chunks),
+            in_groups(matrix.cells.flatten(0, 1)[:, :outputs], parts, lines, segments * words),
+            in_groups(matrix.factors[:, :outputs], parts, lines, segments),
             *(matrix.bias, self._tables[activation] if activation else None, y),
             [*y.shape, gated, lines, chunks, steps, *ring, cell_bytes],
         )
@@ -126,29 +125,14 @@ class StreamedMatmuls:
 def _kernels(dtype: torch.dtype) -> dict[tuple[int, int], Kernel]:
     variants = [(rows, chunks) for rows in _TILE_ROWS for chunks in _STAGE_CHUNKS]
     names = [f"streamed_matmul<{rows}, {chunks}>" for rows, chunks in variants]
-    return dict(zip(variants, _load("streamed.cu", names, dtype), strict=True))
+    return dict(zip(variants, _load("streamed.cu", names, macros(dtype)), strict=True))
 
 
 @cache
 def _packed_kernels(dtype: torch.dtype, ptx: str, words: int, runs: int) -> list[Kernel]:
     names = [f"streamed_packed_matmul<{rows}, {words}, {runs}>" for rows in _TILE_ROWS]
-    unpack = ptx.replace("%", "%%").replace("$", "%").replace("\n", " ")
-    return _load("streamed_packed.cu", names, dtype, UNPACK=unpack)
+    return _load("streamed_packed.cu", names, macros(dtype, ptx))
 
 
-def _load(file: str, names: list[str], dtype: torch.dtype, **strings: str) -> list[Kernel]:
-    strings["TYPE"] = "bf16" if dtype == torch.bfloat16 else "f16"
+def _load(file: str, names: list[str], strings: dict[str, str]) -> list[Kernel]:
     return load_kernels(Path(__file__).with_name(file), names, strings, _MOST_BYTES)
-
-
-def _in_chunks(matrix: Tensor, parts: int, lines: int, chunks: int) -> Any:
-    """One copy brings several chunks of a tile, with the lines of the parts in turn."""
-    view = matrix.view(parts, len(matrix) // parts, -1, _CHUNK).permute(2, 1, 0, 3)
-    return tensor_map(view, [chunks, lines // parts, parts, _CHUNK], swizzled=True)
-
-
-def _in_groups(layers: Tensor, parts: int, lines: int, count: int) -> Any:
-    """One copy brings a tile of `count` [line, word] layers, with the parts' groups in turn."""
-    halves = layers.view(torch.int16)
-    view = halves.view(len(halves), parts, -1, _GROUP * halves.shape[2]).transpose(1, 2)
-    return tensor_map(view, [count, lines // parts // _GROUP, parts, view.shape[3]], swizzled=False)

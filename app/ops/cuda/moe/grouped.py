@@ -153,52 +153,53 @@ class GroupedMatmul:
         dtype: torch.dtype,
         chip: Chip,
     ) -> None:
-        weights, self._activation, self._chip = matrices.weights, activation, chip
+        weights, self.activation, self._chip = matrices.weights, activation, chip
         first = weights[0] if isinstance(weights, Tensor) else weights[0].codes
-        self._experts, self._width = len(weights), len(first) // (2 if activation else 1)
-        self._factors: Tensor | None = None
-        self._order: Tensor | None = None
-        self._unpack: str | None = None
-        self._words, self._runs, self.bytes = 0, 0, 0
+        self.experts, self.width = len(weights), len(first) // (2 if activation else 1)
+        self.inputs = first.shape[1]
+        self.factors: Tensor | None = None
+        self.order: Tensor | None = None
+        self.unpack: str | None = None
+        self.words, self.runs, self.bytes = 0, 0, 0
         rows = _row_order(len(first), activation is not None).to(first.device)
         if isinstance(weights, Tensor):
-            self._weight = weights.index_select(1, rows) if activation else weights.contiguous()
-            self._depth = first.shape[1]
+            self.weight = weights.index_select(1, rows) if activation else weights.contiguous()
+            self.depth = first.shape[1]
         else:
             rows = F.pad(rows, (0, -len(rows) % _WIDEST_TILE))
             self._pack(weights, rows, dtype)
-        self._height, self.is_packed = len(rows), self._unpack is not None
-        self._bias = None if matrices.bias is None else matrices.bias.index_select(1, rows)
-        self._has_tma = chip.has_tma and not self.is_packed and self._depth % 8 == 0
-        self.shape = self._weight.shape, self._unpack, self._runs, self._order is None
+        self.height, self.is_packed = len(rows), self.unpack is not None
+        self.bias = None if matrices.bias is None else matrices.bias.index_select(1, rows)
+        self._has_tma = chip.has_tma and not self.is_packed and self.depth % 8 == 0
+        self.shape = self.weight.shape, self.unpack, self.runs, self.order is None
 
     def __call__(self, x: Tensor, routes: Routes, tile: Tile) -> Tensor:
         tokens, top_k = routes.weights.shape
-        y = x.new_empty(tokens * top_k, self._width)
-        weight: Any = self._weight
+        y = x.new_empty(tokens * top_k, self.width)
+        weight: Any = self.weight
         if self._has_tma:
             weight = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.outputs, tile.inputs])
         # Each expert that is in use may end in a tile with as little as one pair.
-        used = min(self._experts, len(y))
+        used = min(self.experts, len(y))
         row_tiles = min(used + (len(y) - used) // tile.rows, used * triton.cdiv(tokens, tile.rows))
-        columns = triton.cdiv(self._width, tile.outputs // (2 if self._activation else 1))
+        columns = triton.cdiv(self.width, tile.outputs // (2 if self.activation else 1))
         launch(
             _grouped_kernel,
             (row_tiles * columns,),
-            *(x, weight, self._factors, self._order, self._bias, y),
+            *(x, weight, self.factors, self.order, self.bias, y),
             *(routes.counts, routes.pairs, tokens),
-            EXPERTS=self._experts,
-            BLOCK=triton.next_power_of_2(self._experts),
-            HEIGHT=self._height,
-            DEPTH=self._depth,
-            WIDTH=self._width,
+            EXPERTS=self.experts,
+            BLOCK=triton.next_power_of_2(self.experts),
+            HEIGHT=self.height,
+            DEPTH=self.depth,
+            WIDTH=self.width,
             X_WIDTH=x.shape[1],
-            PAIRS_PER_ROW=top_k if self._activation else 1,
-            ACTIVATION=self._activation,
+            PAIRS_PER_ROW=top_k if self.activation else 1,
+            ACTIVATION=self.activation,
             HAS_TMA=self._has_tma,
-            UNPACK=self._unpack,
-            WORDS=self._words,
-            RUNS=self._runs,
+            UNPACK=self.unpack,
+            WORDS=self.words,
+            RUNS=self.runs,
             ADJACENT=adjacent_inputs(self._chip),
             ROWS=tile.rows,
             OUTPUTS=tile.outputs,
@@ -209,7 +210,7 @@ class GroupedMatmul:
         return y
 
     def _stages(self, tile: Tile) -> int:
-        weight_bytes = 16 * 4 * self._words + 4 * self._runs or 2 * tile.inputs
+        weight_bytes = 16 * 4 * self.words + 4 * self.runs or 2 * tile.inputs
         stage_bytes = tile.outputs * weight_bytes + tile.rows * tile.inputs * 2
         return min(tile.stages, (self._chip.shared_memory - 1024) // stage_bytes)
 
@@ -222,7 +223,7 @@ class GroupedMatmul:
         else:
             runs = [in_runs(_select(matrix, rows), CHUNK) for matrix in matrices]
         length = min(each.length for each in runs)
-        self._depth, inputs = max(each.codes.shape[1] for each in runs), first.codes.shape[1]
+        self.depth, inputs = max(each.codes.shape[1] for each in runs), first.codes.shape[1]
 
         def joined(parts: list[Tensor], width: int, value: int = 0) -> Tensor:
             return torch.cat(
@@ -232,26 +233,26 @@ class GroupedMatmul:
         scales, zeros = (
             joined(
                 [getattr(each, name).repeat_interleave(each.length // length, 1) for each in runs],
-                self._depth // length,
+                self.depth // length,
             )
             for name in ("scales", "zeros")
         )
-        codes = joined([each.codes for each in runs], self._depth)
+        codes = joined([each.codes for each in runs], self.depth)
         whole = replace(runs[0], length=length, codes=codes, scales=scales, zeros=zeros)
         cells, factors = pack_runs(whole, first.kind, dtype, self._chip)
-        self._weight = cells.unflatten(2, (count, -1)).movedim(2, 0).contiguous()
-        self._factors = factors.unflatten(1, (count, -1)).movedim(1, 0).contiguous()
+        self.weight = cells.unflatten(2, (count, -1)).movedim(2, 0).contiguous()
+        self.factors = factors.unflatten(1, (count, -1)).movedim(1, 0).contiguous()
         if any(each.order is not None for each in runs):
             in_order = torch.arange(inputs, device=rows.device)
             orders = [(in_order if each.order is None else each.order)[None] for each in runs]
-            order = joined(orders, self._depth, -1).expand(count, -1)
-            self._order = order.masked_fill(order < 0, inputs).int().contiguous()
-        self._unpack, self._words, self._runs = (
+            order = joined(orders, self.depth, -1).expand(count, -1)
+            self.order = order.masked_fill(order < 0, inputs).int().contiguous()
+        self.unpack, self.words, self.runs = (
             ptx(first.kind, dtype),
             len(cells[0]),
             CHUNK // length,
         )
-        self.bytes = self._weight.nbytes + self._factors.nbytes
+        self.bytes = self.weight.nbytes + self.factors.nbytes
 
 
 def _row_order(outputs: int, gated: bool) -> Tensor:

@@ -1,7 +1,10 @@
 """The experts of one layer: chooses the tiles, and sums each token's pairs in order of rank."""
 
+import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -13,7 +16,15 @@ from ..chip import Chip
 from ..launch import admit_next, await_inputs, launch
 from ..matmul.dense import Tile
 from .grouped import GroupedMatmul
-from .routing import route, router_rows
+from .routing import Routes, route, router_rows
+
+if TYPE_CHECKING:
+    from .tiled import TiledExperts
+
+log = logging.getLogger(__name__)
+
+_TILED_LOAD = 1  # pairs for each expert, on average, from which `TiledExperts` takes over
+_TRIAL_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,29 @@ class ExpertLayer:
         self._gate_up = GroupedMatmul(gate_up, activation, dtype, chip)
         self._down = GroupedMatmul(down, None, dtype, chip)
         self.bytes = self._gate_up.bytes + self._down.bytes
+        self._dtype, self.tiled = dtype, dict[GroupedMatmul, "TiledExperts"]()
+
+    def prepare(self) -> None:
+        """Take up the kernel for packed experts on Hopper, where it gives the same bits."""
+        for matmul in self._gate_up, self._down:
+            if not (self._chip.hopper and matmul.is_packed):
+                continue
+            try:
+                from .tiled import TiledExperts
+
+                tiled = TiledExperts.takes(matmul) and TiledExperts(matmul, self._dtype, self._chip)
+            except (ImportError, RuntimeError) as error:  # the dense matmuls have warned of this
+                log.debug("No NVRTC for the experts: %s", error)
+                return
+            if tiled and tiled.matches(partial(self._trial, matmul)):
+                self.tiled[matmul] = tiled
+
+    def _trial(self, matmul: GroupedMatmul) -> tuple[Tensor, Routes, Tensor]:
+        new, first = self._router.weight.new_empty, matmul is self._gate_up
+        x = new(_TRIAL_TOKENS, self.inputs, dtype=self._dtype).normal_()
+        routes = route(x, self._router, None)
+        x = x.new_empty(len(x) if first else routes.weights.numel(), matmul.inputs).normal_()
+        return x, routes, matmul(x, routes, self._tiles(_TRIAL_TOKENS)[not first])
 
     def variant(self, tokens: int) -> Hashable:
         """Calls that agree in this run the same compiled kernels."""
@@ -83,11 +117,17 @@ class ExpertLayer:
     def __call__(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
         x, (up_tile, down_tile) = x.contiguous(), self._tiles(len(x))
         routes = route(x, self._router, slots)
-        outputs = self._down(self._gate_up(x, routes, up_tile), routes, down_tile)
+        features = self._multiply(self._gate_up, x, routes, up_tile)
+        outputs = self._multiply(self._down, features, routes, down_tile)
         y, top_k, block = x.new_empty(len(x), outputs.shape[1]), routes.weights.shape[1], 1024
         grid = (len(x) * triton.cdiv(y.shape[1], block),)
         launch(_sum_kernel, grid, outputs, routes.weights, y, top_k, y.shape[1], block)
         return y
+
+    def _multiply(self, matmul: GroupedMatmul, x: Tensor, routes: Routes, tile: Tile) -> Tensor:
+        if matmul in self.tiled and routes.weights.numel() >= _TILED_LOAD * matmul.experts:
+            return self.tiled[matmul](x, routes)
+        return matmul(x, routes, tile)
 
     def _tiles(self, tokens: int) -> tuple[Tile, Tile]:
         load = tokens * self._router.routing.top_k / len(self._router.weight)
