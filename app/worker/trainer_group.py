@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.cuda import nccl
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ..loading.transfer import transfers
 from ..protocol import NCCL_ID_BYTES, JoinTrainer
+from .nccl import Communicator
 
 _ALIGNMENT = 16  # of each tensor in a packed stream, in bytes
 _JOIN_TIMEOUT = timedelta(seconds=30)
@@ -98,10 +98,10 @@ def _open_store(join: JoinTrainer) -> TCPStore:
 def _join_nccl(join: JoinTrainer, rank: int) -> Broadcast:
     """vLLM's trainer has a bare communicator, and no process group of torch's."""
     nccl_id = join.nccl_id or nccl_id_in(_open_store(join).get(_NCCL_ID_KEY))
-    comms, streams = [nccl.init_rank(join.world_size, nccl_id, rank)], [torch.cuda.current_stream()]
-    nccl.all_reduce([torch.zeros(1, device="cuda")], streams=streams, comms=comms)  # its handshake
-    streams[0].synchronize()
-    return lambda tensor: nccl.broadcast([tensor], 0, streams, comms)
+    communicator = Communicator(join.world_size, nccl_id, rank)
+    communicator.sum(torch.zeros(1, device="cuda"))  # its handshake
+    torch.cuda.current_stream().synchronize()
+    return lambda tensor: communicator.broadcast(tensor, 0)
 
 
 def _join_gloo(join: JoinTrainer, rank: int) -> Broadcast:

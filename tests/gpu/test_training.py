@@ -9,6 +9,7 @@ from torch.cuda import nccl
 
 from tailrace import LLM
 from tailrace.errors import EngineError, RequestError
+from tailrace.worker.nccl import Communicator
 from tests.support import tiny
 from tests.support.server import workers_of
 from tests.training.support import PROMPT, Trainer, UniqueId, retrained
@@ -39,11 +40,11 @@ class NcclTrainer(Trainer):
     def join(self, store, size):
         self.store, nccl_id = store, nccl.unique_id()
         store.set("broadcast_from/0/0", pickle.dumps(UniqueId.from_buffer_copy(nccl_id)))
-        comms = [nccl.init_rank(size, nccl_id, 0)]
-        nccl.all_reduce([torch.zeros(1, device="cuda")], comms=comms)
+        communicator = Communicator(size, nccl_id, 0)
+        communicator.sum(torch.zeros(1, device="cuda"))
 
         def broadcast(chunk):
-            nccl.broadcast([chunk.cuda()], 0, comms=comms)
+            communicator.broadcast(chunk.cuda(), 0)
             torch.cuda.synchronize()
 
         return broadcast
