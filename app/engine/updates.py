@@ -149,7 +149,11 @@ class Updates:
         if self._control.no_workers:
             return await self._wake_new_workers()
         has_same_files = await asyncio.to_thread(self._workers.has_same_files)
-        await self._control.command(Wake(list(parts)))
+        try:
+            await self._control.command(Wake(list(parts)))
+        except NeedsRestartError as error:  # it dropped weights that it cannot take in place
+            await self._stop_workers(str(error))
+            return await self._wake_new_workers()
         if self._dropped and "weights" in parts:
             self._dropped = False
             if not has_same_files:
