@@ -45,26 +45,23 @@ class LoadedModel:
         self._device = device = open_device(settings, start.rank)
         self._threads, self._dtype = torch.get_num_threads(), source.dtype(device)
         self._group = group = join_group(settings, start.rank, start.rendezvous, device)
-        restarts = start.findings is not None  # then no trial is timed, which copies would disturb
-        self._inventory = (
-            Inventory(in_background=restarts) if _keeps_addresses(device) else Untracked()
-        )
+        self._inventory = Inventory(in_background=True) if _keeps_addresses(device) else Untracked()
         self._memory, self._weights_dropped = _sleeping_memory(settings, device), False
         ops, memory = self._new_ops(), self._memory
 
         gauge = MemoryGauge(settings, device)
         gauge.check_weights_fit(source.least_bytes(ops) // group.size)
         try:
-            with sharing_the_gil():  # matrices may reach a GPU while its kernels are made ready
+            with sharing_the_gil():  # matrices reach a GPU while its kernels compile
                 with memory.weights.filling() if memory else nullcontext():
                     built = source.build(ops, group, report, self._inventory)
                 self.runner = runner = built.runner
                 self._packed_adapters = runner.adapters.packed if runner.adapters else {}
                 self._inventory.finish(runner.models)
                 ops.compile(runner.token_counts, partial(run_worst_steps, runner))
-                ops.prepare(runner.token_counts)
                 if self._inventory.in_background:
-                    transfers(device).wait()
+                    transfers(device).wait()  # copies would disturb the trials' timing
+            ops.prepare(runner.token_counts)
             [num_blocks] = remembered("blocks", lambda: [group.minimum(gauge.cache_blocks(runner))])
             if isinstance(runner, PoolingRunner) and not settings.kv_cache_tokens:
                 num_blocks = runner.useful_blocks(num_blocks)
@@ -78,6 +75,7 @@ class LoadedModel:
         if ops.uses_graphs and group.capturable and not settings.enforce_eager:
             new_pool = memory.graph_pool if memory else torch.cuda.graph_pool_handle
             # Streams wait for a restart. But neither NCCL nor sleep should meet a late recording.
+            restarts = start.findings is not None
             with capturing(new_pool, on_demand=restarts and group.size == 1 and not memory):
                 runner.capture_graphs(report)
 
