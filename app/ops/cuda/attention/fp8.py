@@ -22,6 +22,7 @@ class Fp8Attention(PagedAttention):
     ) -> None:
         chip = replace(chip, has_tma=chip.has_tma and heads.dim % 16 == 0)  # its rows' alignment
         super().__init__(ops, heads, limits, causal, chip, early)
+        self._has_narrow &= self._dims >= 32  # it reorders 32 dims at a time
         # A wide program widens each page through shared memory, and a narrow one in registers.
         # So narrow ones pay as soon as the wide ones would need a second turn.
         self._enough_narrow = self._wide[0] // heads.kv

@@ -79,6 +79,25 @@ def _load_transposed_page(
 
 
 @triton.jit
+def _swap_pairs(x: tl.tensor) -> tl.tensor:
+    """Exchanges bits 1 and 4 of the column index. A thread holds both, so nothing moves."""
+    pairs = x.reshape(x.shape[0], x.shape[1] // 32, 2, 4, 2, 2)
+    return pairs.permute(0, 1, 4, 3, 2, 5).reshape(x.shape)
+
+
+@triton.jit
+def _dot_codes(x: tl.tensor, codes: tl.tensor, total: "Any", NARROW: tl.constexpr) -> tl.tensor:
+    """`total + x @ codes.T`, summed 16 neighbouring columns at a time in either build.
+
+    For bytes widened in registers, Triton gives one instruction the even pairs of 32 columns and
+    the next one the odd pairs. So the first 16 columns go to the even pairs.
+    """
+    if NARROW:
+        x, codes = _swap_pairs(x), _swap_pairs(codes)
+    return tl.dot(x, decode(codes.T), total)
+
+
+@triton.jit
 def _with_scale(state: "State", value_scale: "Any") -> "State":
     """Of an FP8 cache. Each segment gets it before it is merged, wherever that happens."""
     peak, mass, total = state
@@ -121,6 +140,7 @@ def _add_page(
     BIAS: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     HAS_TMA: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> "State":
     peak, mass, total = state
     q, q_rotary, _, positions, last_keys, seen_by_all = rows
@@ -135,7 +155,7 @@ def _add_page(
     else:
         page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
         if value_pages is not None:
-            scores = tl.dot(q, decode(_load_page(cache, page, DIM, q.shape[1], HAS_TMA).T))
+            scores = _dot_codes(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA), None, NARROW)
         else:
             scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
@@ -150,14 +170,16 @@ def _add_page(
     top = tl.maximum(peak, tl.max(scores, 1) * factor)
     weights, decay = tl.exp2(tl.fma(scores, factor, -top[:, None])), tl.exp2(peak - top)
     if value_pages is not None:
-        codes = _load_transposed_page(value_pages, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
-        values = decode(codes.T)
+        values = _load_transposed_page(value_pages, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
     elif not ROTARY:
         values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
     elif q.shape[0] == SMALL_TILE:  # with no room to keep the page, it is read again
         dims = tl.arange(0, q.shape[1])[None, :]
         values = tl.load(entries[:, None] + dims, dims < DIM, 0.0, cache_modifier=".cg")
-    total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
+    if value_pages is not None:
+        total = _dot_codes(weights.to(q.dtype), values, total * decay[:, None], NARROW)
+    else:
+        total = tl.dot(weights.to(q.dtype), values, total * decay[:, None])
     return top, tl.fma(mass, decay, tl.sum(weights, 1)), total
 
 
@@ -240,8 +262,9 @@ def attention_kernel(
             if not NARROW and at // SEGMENT * SEGMENT == at:
                 state, part = _merge(state, _with_scale(part, value_scale)), _empty(TILE, DIMS)
             part = _add_page(
-                part, rows, pages, scoring, at, KV_HEADS, DIM, ROTARY, BIAS, SOFT_CAP, HAS_TMA
-            )
+                part, rows, pages, scoring, at,
+                KV_HEADS, DIM, ROTARY, BIAS, SOFT_CAP, HAS_TMA, NARROW,
+            )  # fmt: skip
 
         part = _with_scale(part, value_scale)
         peak, mass, total = part if NARROW else _merge(state, part)
