@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_TILED_LOAD = 1  # pairs for each expert, on average, from which `TiledExperts` takes over
+_TILED_LOAD = 24  # pairs for each expert, on average, from which `TiledExperts` takes over
 _TRIAL_TOKENS = 256
 
 

@@ -18,7 +18,7 @@ from .grouped import GroupedMatmul
 from .routing import COUNT_STRIDE, Routes
 
 # By the most pairs for each expert that they serve, on average.
-TILINGS = {8: Tiling(16, 4), 24: Tiling(32, 4), 48: Tiling(64, 4), inf: Tiling(128, 3)}
+TILINGS = {48: Tiling(64, 4), inf: Tiling(128, 3)}
 _MOST_EXPERTS = 992  # whose loads fit in shared memory
 # The limit, slope and shift that make the kernel's SwiGLU each activation.
 _SWIGLUS = {
