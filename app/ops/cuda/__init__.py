@@ -4,6 +4,7 @@ The token count picks a tile or a kernel from a small set. It never changes the 
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from weakref import WeakSet
 
@@ -23,7 +24,7 @@ from .attention.paged import PagedAttention
 from .attention.plan import PAGE
 from .chip import Chip
 from .delta import TiledRecurrence
-from .launch import compile_only
+from .launch import compile_only, start_triton
 from .lora import TiledLora
 from .matmul.dispatch import DenseLinear, Dispatcher, PackedLinear
 from .matmul.fp8 import Fp8Linear
@@ -39,6 +40,8 @@ class CudaOps(Ops):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)
+        if device.type == "cuda":
+            start_triton()
         self.chip = chip or Chip.of(device)
         self._dispatcher = Dispatcher(self.chip, device, dtype)
         self._quantized: list[Fp8Linear | PackedMatmul] = []
@@ -85,11 +88,11 @@ class CudaOps(Ops):
     def compile(self, token_counts: Sequence[int], steps: Callable[[], None]) -> None:
         layers: list[Fp8Linear | PackedMatmul | ExpertLayer] = [*self._quantized, *self._experts]
         calls = {p.variant(tokens): (p, tokens) for p in layers for tokens in token_counts}
-        with compile_only():
+        with ThreadPoolExecutor() as pool, compile_only():
+            for attention in self._attentions:
+                pool.submit(attention.compile)
             steps()
             self._dispatcher.compile(token_counts)
-            for attention in self._attentions:
-                attention.compile()
             for linear, tokens in calls.values():
                 linear(torch.empty(tokens, linear.inputs, dtype=self.dtype, device=self.device))
 

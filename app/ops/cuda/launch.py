@@ -9,7 +9,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -24,6 +24,7 @@ from .triton_cache import CheckedCache
 triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or CheckedCache
 
 _compiling: ContextVar[dict[int, Any] | None] = ContextVar("compiling", default=None)
+_starting: list[Future[Any]] = []
 
 
 @triton.jit
@@ -41,7 +42,18 @@ def admit_next(EARLY: tl.constexpr) -> None:
         tl.extra.cuda.gdc_launch_dependents()
 
 
+@cache
+def start_triton() -> None:
+    """It hashes itself and builds its driver before its first kernel. Do that while loading."""
+    pool = ThreadPoolExecutor()
+    _starting.append(pool.submit(triton.runtime.cache.triton_key))
+    _starting.append(pool.submit(lambda: triton.runtime.driver.active))
+    pool.shutdown(wait=False)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    while _starting:
+        _starting.pop().result()
     # The compiler would choose which multiplies to fuse with adds, and not alike in every kernel.
     options |= {"enable_fp_fusion": False, "launch_pdl": _overlaps()}
     if (compiling := _compiling.get()) is None:

@@ -58,6 +58,7 @@ class PagedAttention(Attention):
         self._chip, self._early = chip, early
         self._scorings: dict[tuple[int, bool], Scoring] = {}  # one of each kind seen so far
         self._suits_prefill = chip.hopper and heads.dim in (64, 128, 256) and not heads.latent
+        self._suits_prefill &= limits.tokens > _DECODING_TOKENS
         self._prefill: PrefillKernel | None = None
         self._dims = max(16, triton.next_power_of_2(heads.value_dim))
         is_large = self._dims > 256
@@ -85,8 +86,11 @@ class PagedAttention(Attention):
         ]
 
     def compile(self) -> None:
-        """Once every layer has called, it is known whether the prefill kernel can serve them."""
-        _ = self._prefill_candidate
+        """On any thread. `prepare` reports what fails."""
+        if self._suits_prefill:
+            from .prefill import precompile
+
+            precompile(self.heads, self.ops.dtype)
 
     def prepare(self) -> None:
         """The prefill kernel copies the order of Triton's sums, which Triton does not promise."""
@@ -178,7 +182,7 @@ class PagedAttention(Attention):
 
     @cached_property
     def _prefill_candidate(self) -> "PrefillKernel | None":
-        if not (self._suits_prefill and self._scorings and self.limits.tokens > _DECODING_TOKENS):
+        if not (self._suits_prefill and self._scorings):
             return None
         try:
             from .prefill import PrefillKernel

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...base import Heads, Scoring
 from ..chip import Chip
-from ..nvrtc import Kernel, load_kernels, tensor_map
+from ..nvrtc import Kernel, compile_cached, load_kernels, tensor_map
 from .plan import PAGE, TILE
 
 _SHARED_MEMORY, _WARP_GROUP = 227 * 1024, 128
@@ -47,7 +47,7 @@ class PrefillKernel:
         self._heads, self._causal, self._programs = heads, causal, chip.sm_count
         variant = _VARIANTS[heads.dim]
         self._consumers = variant.consumers
-        self._kernel = _kernel((heads.dim, heads.kv, heads.group, *variant), dtype)
+        self._kernel = _kernel(heads, dtype)
         shape = chip.sm_count * variant.consumers * TILE, heads.dim - 8 * variant.held
         self._overflow = torch.empty(shape, dtype=torch.float32, device=device)
 
@@ -84,8 +84,18 @@ class PrefillKernel:
         )
 
 
+def precompile(heads: Heads, dtype: torch.dtype) -> None:
+    """Into the cache on disk. It needs no GPU, so any thread may do it."""
+    compile_cached(*_build(heads, dtype))
+
+
 @cache
-def _kernel(sizes: tuple[int, ...], dtype: torch.dtype) -> Kernel:
+def _kernel(heads: Heads, dtype: torch.dtype) -> Kernel:
+    return load_kernels(*_build(heads, dtype), _SHARED_MEMORY)[0]
+
+
+def _build(heads: Heads, dtype: torch.dtype) -> tuple[Path, list[str], dict[str, str]]:
+    sizes = heads.dim, heads.kv, heads.group, *_VARIANTS[heads.dim]
     name = f"prefill_attention<{', '.join(map(str, sizes))}>"
     strings = {"TYPE": "bf16" if dtype == torch.bfloat16 else "f16"}
-    return load_kernels(Path(__file__).with_name("prefill.cu"), [name], strings, _SHARED_MEMORY)[0]
+    return Path(__file__).with_name("prefill.cu"), [name], strings
