@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Steps up to this size are mostly decoding. It is a graph's size, so padding never crosses it.
 _DECODING_TOKENS = 256
+_FEW_TOKENS = 8  # a graph's size too
 _COMPARED_VALUES = 2**23  # another order of sums changes about one 16-bit value in 100,000
 
 
@@ -175,10 +176,12 @@ class PagedAttention(Attention):
 
     def _launches_narrow(self, tokens: int) -> bool:
         """For a few tokens, a second kernel would cost more than it saves."""
-        return self._has_narrow and tokens > 8
+        return self._has_narrow and tokens > _FEW_TOKENS
 
     def _prefill_for(self, tokens: int) -> "PrefillKernel | None":
-        return self._prefill if tokens > _DECODING_TOKENS else None
+        """Heads with no narrow build decode on it too, as it loads ahead from job to job."""
+        least = _DECODING_TOKENS if self._has_narrow else _FEW_TOKENS
+        return self._prefill if tokens > least else None
 
     @cached_property
     def _prefill_candidate(self) -> "PrefillKernel | None":
