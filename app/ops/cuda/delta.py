@@ -22,7 +22,7 @@ from torch import Tensor
 from .. import recurrent
 from ..base import Ops
 from ..recurrent import DeltaWeights, Recurrence, StateShape, StateSpans
-from .launch import await_inputs, launch
+from .launch import await_inputs, launch, prefetch
 
 _TILE = 16
 _SCAN = {"SLAB": 64, "STAGES": 3, "maxnreg": 168}  # a slab's value dims, 16 for each warp
@@ -243,6 +243,7 @@ def _scan_kernel(
     SLAB: tl.constexpr,
     STAGES: tl.constexpr,
     IN_ONE_PART: tl.constexpr,
+    AHEAD: tl.constexpr = 4,
 ) -> None:
     """Carries some value dims of one head's matrix through a sequence's tiles, in registers."""
     seq, head = tl.program_id(1), tl.program_id(0) // (S.DIMS // SLAB)
@@ -264,6 +265,11 @@ def _scan_kernel(
             lines = _offset(record, pool_size, slot + 2 * tl.minimum(columns, S.DIM - 1), S)
             stored = (pool + lines).to(tl.pointer_type(tl.float32))[:, None] + dims
             exists = (columns < S.DIM)[:, None] & (dims < S.KEY_DIM)
+        if IN_ONE_PART and AHEAD > 0:  # noqa: SIM102
+            # Too few programs fit at once to keep memory busy, so each fetches for a later one.
+            if (seq + AHEAD < tl.load(plan + 1)) & (end - base <= TILE):
+                later = _offset(record + AHEAD * S.RECORD, pool_size, slot + 2 * first, S)
+                prefetch(pool + later, SLAB * S.SLOT * 4)
         # Only this program ever writes it. With a base of 0 it is not there yet.
         matrix = tl.load(stored, exists & (tl.full((1, 1), 0, tl.int32) < base), 0.0)
         await_inputs()

@@ -51,6 +51,21 @@ def start_triton() -> None:
     pool.shutdown(wait=False)
 
 
+@triton.jit
+def prefetch(first: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Has one thread ask for these bytes in L2. Both arguments are multiples of 16."""
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
+            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=r,l,r",
+            [first.to(tl.int64), tl.full((), BYTES, tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     while _starting:
         _starting.pop().result()
