@@ -27,12 +27,23 @@ BATCH_FLAGS = {"tailrace": [], "vllm": ["--api-server-count", "4"]}
 CACHES = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"
 
 
+def add_warm_ups(workloads: list[str]) -> list[str]:
+    """Short forms of the workloads, since vLLM compiles kernels as it first meets a shape."""
+    for name in workloads:
+        full = WORKLOADS[name]
+        requests = min(full.requests, full.clients * 5 // 4 + 2)
+        WORKLOADS[f"warm-{name}"] = dataclasses.replace(full, requests=requests, output=(4, 32))
+    return [f"warm-{name}" for name in dict.fromkeys(workloads)]
+
+
 def run(
     name: str, start: str, arguments: list[str], workloads: list[str], models: list[str] | None
 ) -> None:
     with running([*COMMANDS[name], *arguments]) as server:
         ready = {"server": name, "start": start, "ready_s": round(server.ready_seconds, 1)}
         print(json.dumps(ready), flush=True)
+        if name == "vllm":
+            asyncio.run(measure(server.url, add_warm_ups(workloads), models, None))
         for workload in workloads:
             (result,) = asyncio.run(measure(server.url, [workload], models, None))
             print(json.dumps({"server": name} | dataclasses.asdict(result)), flush=True)

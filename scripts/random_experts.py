@@ -52,6 +52,7 @@ _HYBRID = {  # Qwen3.5-9B
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",  # as published; without it, vLLM's states take 16 bits
     "intermediate_size": 12288,
     "max_position_embeddings": 65536,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
