@@ -1,4 +1,4 @@
-"""A bare NCCL communicator. torch has one too, but its `init_rank` fails from Python 3.10 on."""
+"""A bare NCCL communicator. torch's own cannot join a group on Python 3.12."""
 
 import ctypes
 

@@ -179,8 +179,8 @@ class PagedAttention(Attention):
         return self._has_narrow and tokens > _FEW_TOKENS
 
     def _prefill_for(self, tokens: int) -> "PrefillKernel | None":
-        """Heads with no narrow build decode on it too, as it loads ahead from job to job."""
-        least = _DECODING_TOKENS if self._has_narrow else _FEW_TOKENS
+        """Heads of 256 decode on it too: Triton's build for them spills, and none is narrow."""
+        least = _FEW_TOKENS if self._dims == 256 else _DECODING_TOKENS
         return self._prefill if tokens > least else None
 
     @cached_property
