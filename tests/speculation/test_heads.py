@@ -20,7 +20,7 @@ from tests.vision.support import picture, save_checkpoint
 SAMPLED = SAMPLINGS["sampled"]
 TWO = [(PROMPTS[0], SAMPLED), (PROMPTS[1], {})]
 EAGLES = {  # the head, and further keys of its config
-    "safeailab": ({"taps": (2, 4, 5)}, {}),
+    "safeailab": ({"taps": (2, 4, 5)}, {"num_hidden_layers": 8}),  # the model's, as for Vicuna
     "model-optimizer": (
         {"taps": (1, 3, 7), "draft_vocab": 0},
         {"eagle_config": {TAPS: [0, 2, 6], "use_aux_hidden_state": True}},
@@ -186,6 +186,7 @@ def without(name):
         ({"eagle_config": {"use_last_layernorm": False}}, dict, "use_last_layernorm to False"),
         ({"draft_vocab_size": 99}, dict, "lm_head.weight has shape"),
         ({}, without("hidden_norm"), "no EAGLE-3 head"),
+        ({}, lambda ts: ts | {"layers.1.input_layernorm.weight": torch.ones(48)}, "several layers"),
         ({}, without("d2t"), "lacks the tensor d2t"),
         ({}, lambda ts: ts | {"d2t": ts["d2t"] + VOCAB}, "d2t must lead to different token ids"),
         ({}, lambda ts: ts | {"t2d": ~ts["t2d"]}, "d2t and t2d name different tokens"),

@@ -72,8 +72,8 @@ def read_eagle_spec(config: ModelConfig, target: ModelSpec) -> EagleSpec:
 
 def _layer(config: ModelConfig) -> ModelSpec:
     """Configs are often copied from the large model, so the tensors say which parts there are."""
-    if (layers := config.size("num_hidden_layers", default=1)) != 1:
-        config.refuse("num_hidden_layers", layers, "a head may have one layer")
+    if any("layers.1." in name for name in config.tensor_names):
+        raise StartupError("it has several layers; give --speculate a head with one.")
     config = config.with_values({"num_hidden_layers": 1})
 
     def has_bias(module: str) -> bool:
