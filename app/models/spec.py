@@ -196,6 +196,7 @@ class ModelSpec:
     norm_eps: float
     tied_head: bool
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # the residual stream is kept divided by this
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     layer_embedding: LayerEmbeddingSpec | None = None

@@ -98,6 +98,14 @@ def test_beside_windows_and_output_norms(windows, tmp_path):
     assert check(head, drafting, Offline(folder), *batches, token_budget=16).stats.prefix_hits > 0
 
 
+def test_granites_taps_have_their_true_size(tmp_path):
+    head = Eagle(VARIANTS["granite"].save(tmp_path), (0, 1), nested=True)
+    drafting = Offline(tmp_path, speculate=head.save(tmp_path / "head", **{TAPS: [0, 1]}))
+    rounds = watch_drafts(drafting)
+    generate(drafting, TWO, tokens=6)
+    assert logit_errors(head, rounds).max() < 2e-3
+
+
 def test_prefixes_that_part_where_a_block_ends(llama, eagle, plain):
     """The head's last entry in a block depends on the first token of the next."""
     drafting = Offline(llama[1], speculate=eagle[1])

@@ -39,5 +39,6 @@ def _model(config: ModelConfig, feed_forward: MlpSpec | MoeSpec) -> ModelSpec:
         base,
         norm_eps=base.norm_eps / residual**2,
         embedding_scale=multiplier("embedding_multiplier") / residual,
+        residual_scale=residual,
         logit_scale=1 / multiplier("logits_scaling"),
     )

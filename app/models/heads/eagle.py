@@ -48,6 +48,8 @@ class EagleHead(DraftHead):
 
     def first_states(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
         norm = self._ops.norm
+        if (scale := self._own.tap_scale) != 1:
+            tapped = [x * scale for x in tapped]
         if self._tap_norms:
             tapped = [norm(x, None, n)[0] for x, n in zip(tapped, self._tap_norms, strict=True)]
         joined = torch.cat(tapped, 1)

@@ -27,6 +27,7 @@ class EagleSpec:
     draft_vocab_size: int
     taps: tuple[int, ...]
     tap_width: int
+    tap_scale: float  # brings a tap to the size that the head was trained on
     norms_each_tap: bool
     norms_all_taps: bool
     norms_residual: bool  # the residual starts from the normalized state
@@ -63,6 +64,7 @@ def read_eagle_spec(config: ModelConfig, target: ModelSpec) -> EagleSpec:
         draft_vocab_size=draft_vocab_size,
         taps=_taps(config, len(target.layers)),
         tap_width=tap_width,
+        tap_scale=target.residual_scale,
         norms_each_tap=config.flag("fc_norm"),
         norms_all_taps=options.flag("norm_before_fc", default=config.flag("norm_before_fc")),
         norms_residual=config.flag("norm_before_residual", default=is_nested),
