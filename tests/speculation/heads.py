@@ -35,7 +35,7 @@ class Eagle:
     """After the EAGLE-3 paper, and the variants that `speculators` documents."""
 
     target: torch.nn.Module
-    taps: tuple  # into transformers' hidden_states, whose first is the embedding
+    taps: tuple  # into transformers' hidden_states, whose first is the embedding; or none
     nested: bool = False  # the layout of `speculators`
     width: int = WIDTH
     draft_vocab: int = 100
@@ -60,7 +60,7 @@ class Eagle:
         layer |= dict.fromkeys(norms, (width,))
         if self.qk_norms:
             layer |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], (dim,))
-        outer = {"fc": (width, len(self.taps) * tapped), "norm": (width,)}
+        outer = {"fc": (width, (len(self.taps) or 3) * tapped), "norm": (width,)}
         if self.draft_vocab:
             outer["lm_head"] = self.draft_vocab, width
         if self.own_embedding:
@@ -98,7 +98,14 @@ class Eagle:
         return str(folder)
 
     def states(self, tokens):
-        hidden = self.target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        unnormed, norm = [], self.target.model.norm
+        with norm.register_forward_pre_hook(lambda _, inputs: unnormed.extend(inputs)):
+            *hidden, last = self.target(
+                torch.tensor([tokens]), output_hidden_states=True
+            ).hidden_states
+        if not self.taps:
+            return last[0]
+        hidden += unnormed
         parts, w = [hidden[tap][0] for tap in self.taps], self.weights
         if "fc_norm" in self.flags:
             parts = [rms(part, w[f"fc_norm.{index}"]) for index, part in enumerate(parts)]

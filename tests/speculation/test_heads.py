@@ -22,9 +22,14 @@ TWO = [(PROMPTS[0], SAMPLED), (PROMPTS[1], {})]
 EAGLES = {  # the head, and further keys of its config
     "safeailab": ({"taps": (2, 4, 5)}, {"num_hidden_layers": 8}),  # the model's, as for Vicuna
     "model-optimizer": (
-        {"taps": (1, 3, 7), "draft_vocab": 0},
-        {"eagle_config": {TAPS: [0, 2, 6], "use_aux_hidden_state": True}},
+        {"taps": (2, 4, 7), "draft_vocab": 0},
+        {"eagle_config": {TAPS: [1, 3, 6], "use_aux_hidden_state": True}},
     ),
+    "nvidia-v3": (
+        {"taps": (4, 6, 8), "flags": ("norm_before_fc",)},
+        {"eagle_config": {TAPS: [4, 6, 8], "norm_before_fc": True}, "norm_before_fc": None},
+    ),
+    "nvidia-short-context": ({"taps": ()}, {"eagle_config": {"use_aux_hidden_state": False}}),
     "speculators": (
         {"taps": (0, 3, 6), "nested": True, "own_embedding": True}
         | {"flags": ("norm_before_residual", "norm_before_fc")},
@@ -98,9 +103,11 @@ def test_beside_windows_and_output_norms(windows, tmp_path):
     assert check(head, drafting, Offline(folder), *batches, token_budget=16).stats.prefix_hits > 0
 
 
-def test_granites_taps_have_their_true_size(tmp_path):
-    head = Eagle(VARIANTS["granite"].save(tmp_path), (0, 1), nested=True)
-    drafting = Offline(tmp_path, speculate=head.save(tmp_path / "head", **{TAPS: [0, 1]}))
+@pytest.mark.parametrize("taps", [(0, 1), ()], ids=str)
+def test_granites_states_have_their_true_size(taps, tmp_path):
+    head = Eagle(VARIANTS["granite"].save(tmp_path), taps)
+    config = {TAPS: taps, "eagle_config": {"use_aux_hidden_state": bool(taps)}}
+    drafting = Offline(tmp_path, speculate=head.save(tmp_path / "head", **config))
     rounds = watch_drafts(drafting)
     generate(drafting, TWO, tokens=6)
     assert logit_errors(head, rounds).max() < 2e-3

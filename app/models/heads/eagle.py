@@ -20,7 +20,7 @@ class EagleHead(DraftHead):
         width, rope = spec.hidden_size, spec.layers[0].mixer.rope
         assert rope
         merge = Projection("fc", width, len(own.taps) * own.tap_width)
-        self._merge = column_parallel(weights, [(merge, range(width))])
+        self._merge = column_parallel(weights, [(merge, range(width))]) if own.taps else None
         layer = Layer(
             spec.layers[0], spec, weights, own.path, rope.table(max_len, ops.device), None
         )
@@ -32,7 +32,7 @@ class EagleHead(DraftHead):
             for index in range(len(own.taps) * own.norms_each_tap)
         ]
         self._joint_norm = self._embedding = self._lm_head = None
-        if own.norms_all_taps:
+        if own.norms_all_taps and own.taps:
             self._joint_norm = load_norm(spec, weights, "input_norm", merge.inputs)
 
         borrows = width == own.tap_width
@@ -43,13 +43,15 @@ class EagleHead(DraftHead):
                 "lm_head", "lm_head", own.draft_vocab_size, width, tied=True
             )
         self._token_ids = _token_ids(own, weights)
-        for module in "verifier_norm", "verifier_lm_head":  # for training
+        for module in "verifier_norm", "verifier_lm_head", "fc":  # training may leave these unused
             weights.skip(module)
 
     def first_states(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
-        norm = self._ops.norm
-        if (scale := self._own.tap_scale) != 1:
+        norm, tapped = self._ops.norm, tapped or [hidden]
+        if (scale := self._own.state_scale) != 1:
             tapped = [x * scale for x in tapped]
+        if not self._merge:
+            return tapped[0]
         if self._tap_norms:
             tapped = [norm(x, None, n)[0] for x, n in zip(tapped, self._tap_norms, strict=True)]
         joined = torch.cat(tapped, 1)

@@ -13,7 +13,6 @@ from ..spec import ModelSpec, read_windows
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _FIXED = {  # Model Optimizer's switches, as EAGLE-3 has them
-    "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
     "use_mtp_layernorm": False,
@@ -25,9 +24,9 @@ class EagleSpec:
     model: ModelSpec  # of one layer
     path: str  # of that layer
     draft_vocab_size: int
-    taps: tuple[int, ...]
+    taps: tuple[int, ...]  # with none, it reads the model's last hidden state
     tap_width: int
-    tap_scale: float  # brings a tap to the size that the head was trained on
+    state_scale: float  # undoes a factor that Tailrace folds into the model's states
     norms_each_tap: bool
     norms_all_taps: bool
     norms_residual: bool  # the residual starts from the normalized state
@@ -45,7 +44,9 @@ def read_eagle_spec(config: ModelConfig, target: ModelSpec) -> EagleSpec:
             options.refuse(key, not wanted)
     model = _layer(config.section("transformer_layer_config") if is_nested else config)
 
-    tap_width = config.size("target_hidden_size", default=model.hidden_size)
+    has_taps, tap_width = options.flag("use_aux_hidden_state", default=True), model.hidden_size
+    if has_taps:
+        tap_width = config.size("target_hidden_size", default=tap_width)
     for key, theirs, ours in [
         ("hidden_size", tap_width, target.hidden_size),
         ("vocab_size", model.vocab_size, target.vocab_size),
@@ -62,9 +63,9 @@ def read_eagle_spec(config: ModelConfig, target: ModelSpec) -> EagleSpec:
         model=model,
         path="midlayer." if has_midlayer else "layers.0.",
         draft_vocab_size=draft_vocab_size,
-        taps=_taps(config, len(target.layers)),
+        taps=_taps(config, len(target.layers)) if has_taps else (),
         tap_width=tap_width,
-        tap_scale=target.residual_scale,
+        state_scale=target.residual_scale if has_taps else 1 / target.logit_scale,
         norms_each_tap=config.flag("fc_norm"),
         norms_all_taps=options.flag("norm_before_fc", default=config.flag("norm_before_fc")),
         norms_residual=config.flag("norm_before_residual", default=is_nested),
@@ -94,13 +95,17 @@ def _layer(config: ModelConfig) -> ModelSpec:
 
 
 def _taps(config: ModelConfig, layers: int) -> tuple[int, ...]:
-    """At the top, an id counts the layers before a tap. In `eagle_config` it names the last one."""
+    """An id counts the layers before a tap.
+
+    Inside `eagle_config`, SpecForge and Model Optimizer name the last of those layers instead, and
+    other trainers do not. Only the lists of those two start below 2.
+    """
     at_top = config.has(_TAPS)
     section = config if at_top else config.section("eagle_config")
     if not (ids := section.values.get(_TAPS)):
         taps = [2, layers // 2, layers - 3]
     elif isinstance(ids, list) and all(type(each) is int for each in ids):
-        taps = ids if at_top else [each + 1 for each in ids]
+        taps = ids if at_top or min(ids) > 1 else [each + 1 for each in ids]
     else:
         section.refuse(_TAPS, ids)
     if len(set(taps)) < len(taps) or not all(0 <= tap <= layers for tap in taps):
