@@ -41,11 +41,12 @@ class LoadedModel:
         FINDINGS.update(start.findings or {})
         self.start, settings = start, start.settings
         source = Source(start)
-        self._identity = source.identity
+        self.identity = source.identity
         self._device = device = open_device(settings, start.rank)
         self._threads, self._dtype = torch.get_num_threads(), source.dtype(device)
         self._group = group = join_group(settings, start.rank, start.rendezvous, device)
-        self._inventory = Inventory(in_background=True) if _keeps_addresses(device) else Untracked()
+        in_background = device.type == "cuda"
+        self._inventory = Inventory(in_background) if _keeps_addresses(device) else Untracked()
         self._memory, self._weights_dropped = _sleeping_memory(settings, device), False
         ops, memory = self._new_ops(), self._memory
 
@@ -89,7 +90,7 @@ class LoadedModel:
         """
         start = replace(self.start, folder=str(folder or self.start.folder))
         source = Source(start, tensors)
-        source.check_same_model(self._identity)
+        source.check_same_model(self.identity)
         if (dtype := source.dtype(self._device)) != self._dtype:
             raise StartupError(
                 f"It would run in {dtype}, but the model runs in {self._dtype}; start with --dtype."
@@ -143,7 +144,7 @@ class LoadedModel:
 
     def _overwrite(self, start: Start, tensors: Mapping[str, Tensor] | None) -> None:
         """Twice: first to see that it will work."""
-        if not self._identity.spec or self._identity.pooling:
+        if not self.identity.spec or self.identity.pooling:
             raise NotImplementedError("This kind of model takes no new weights in place.")
         plain = dataclasses.replace(start.settings, enable_lora=False, lora_modules=None)
         start = replace(start, settings=plain, adapters={})  # which stay as they are
@@ -172,7 +173,7 @@ class LoadedModel:
         self._check_same_images(built)
         old, new = self.ready, _describe(self.start.settings, built, self.ready.num_blocks)
         new.image_refusal = old.image_refusal  # which may name the folder
-        if self._identity.spec:  # the files may hold it in wider floats
+        if self.identity.spec:  # the files may hold it in wider floats
             new.weight_bytes, new.drafter = old.weight_bytes, old.drafter
         if new != old:
             raise StartupError("Its weights are of another shape than those being served.")

@@ -1,11 +1,13 @@
 """A rank's side of new weights, sleep and waking."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..errors import StartupError, first_line
+from ..models.spec import ModelSpec
 from ..protocol import (
     ApplyTensors,
     JoinTrainer,
@@ -26,6 +28,7 @@ class Updates:
         # A trainer's tensors stay in host memory, since its next update may bring only some.
         self._applied: dict[str, Tensor] = {}
         self._incoming: dict[str, Tensor] = {}
+        self._tied: list[str] = []  # the applied names that stand for one table
 
     def run(self, command: Update) -> None:
         match command:
@@ -70,8 +73,21 @@ class Updates:
         incoming, self._incoming = self._incoming, {}
         if not incoming:
             raise StartupError("This worker is new, and has none of the tensors; send them again.")
-        self._model.replace_weights(tensors=self._applied | incoming)
-        self._applied |= incoming
+        stale = self._tied if self._tied_tables(incoming) else []
+        tensors = {name: kept for name, kept in self._applied.items() if name not in stale}
+        self._model.replace_weights(tensors=tensors | incoming)
+        self._applied = tensors | incoming
+        self._tied = self._tied_tables(self._applied)
+        if len(self._tied) == 2 and not torch.equal(*map(self._applied.__getitem__, self._tied)):
+            self._tied = []  # they are not tied after all
+
+    def _tied_tables(self, names: Collection[str]) -> list[str]:
+        """`state_dict` has a tied table under two names, and `named_parameters` under one."""
+        spec = self._model.identity.spec
+        if not (isinstance(spec, ModelSpec) and spec.tied_head):
+            return []
+        endings = f".{spec.names.embedding}.weight", f".{spec.names.head}.weight"
+        return [name for name in names if f".{name}".endswith(endings)]
 
     def _room_for(self, name: str, dtype_name: str, shape: list[int]) -> Tensor:
         """That of the last update, so that the host holds one copy, in pages it has already."""

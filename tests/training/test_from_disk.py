@@ -99,6 +99,7 @@ def test_a_crash_while_the_trainer_saves_over_the_folder(server, tiny_folder, ne
 def test_llm_with_quantized_experts_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     sizes = tiny.LLAMA | {"hidden_size": 96, "intermediate_size": 128, "num_local_experts": 4}
+    sizes |= {"tie_word_embeddings": True}
     first = tiny.save(model := tiny.random_model("mixtral", **sizes), tmp_path / "first")
     tensors = {name: each.clone() for name, each in model.named_parameters()}
     retrained(model).save_pretrained(tmp_path / "second")
@@ -121,7 +122,9 @@ def test_llm_with_quantized_experts_on_two_ranks(tmp_path, monkeypatch):
         assert generate() == second
         llm.pause()
         assert llm.is_paused()
-        Trainer(lambda name, **fields: getattr(llm, name)(**fields), ranks=2).update(tensors)
+        trainer = Trainer(lambda name, **fields: getattr(llm, name)(**fields), ranks=2)
+        trainer.update(model.state_dict())  # which also has the tied table as lm_head
+        trainer.update(tensors)
         llm.resume()
         assert generate() == fresh
 
