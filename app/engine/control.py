@@ -35,6 +35,8 @@ class Control:
         self._operations: set[asyncio.Task[object]] = set()  # the loop holds tasks weakly
         self.paused = False
         self.asleep: set[str] = set()  # of SLEEPING_PARTS
+        self.dropped = False  # the weights, by a sleep of level 2
+        self.lost: str | None = None  # why the workers' weights are not the right ones
         self.no_workers = False  # they were lost, and new ones wait to be woken or for weights
 
     @property
@@ -69,7 +71,8 @@ class Control:
         """Run it on every rank, between two steps. A refusal is a RequestError."""
         async with self._between_steps():
             await self.settle()
-            if self.no_workers or (self.asleep and not isinstance(command, Update)):
+            has_no_model = self.asleep or self.dropped
+            if self.no_workers or (has_no_model and not isinstance(command, Update)):
                 raise ConflictError(self._engine.refusal or "The workers are restarting.")
             try:
                 done = await self._workers.command(command, patience)
@@ -101,7 +104,10 @@ class Control:
         self.thaw()
 
     def thaw(self) -> None:
+        """Requests that stand still fail only now, since lost weights may be sent meanwhile."""
         if not (self.paused or self.asleep):
+            if self.lost:
+                self._engine.fail_open(self.lost)
             self._engine.thaw()
 
     async def drain(self) -> None:

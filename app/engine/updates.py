@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_TRAINER_SECONDS = 300  # a trainer may gather its shards between two broadcasts
+# A trainer may gather its shards between two broadcasts, and torch tries a dead store for minutes.
+_TRAINER_SECONDS = 300
 _ASLEEP = "The server is asleep until /wake_up is called."
 _TENSORS_LOST = (
     "The workers have lost weights that a trainer sent, and that exist nowhere else; "
@@ -46,8 +47,6 @@ class Updates:
         self._engine, self._control, self._workers = engine, engine.control, workers
         self._hub_settings = replace(settings, revision=None)
         self._expected = settings.enable_admin  # so a restart whose files have changed can wait
-        self._dropped = False  # the weights, by a sleep of level 2
-        self._lost: str | None = None  # why the workers' weights are not the right ones
         self._joined = False  # the trainer's group
         # Tensors by name: all that lie over the folder's, those of them that the workers keep a
         # copy of, and those of the update under way.
@@ -76,13 +75,13 @@ class Updates:
                 self._workers.use_folder(folder, files)
             self._sent, self._kept, self._incoming, self._expected = set(), set(), None, True
             await self._replaced()
-            if not await asyncio.to_thread(self._workers.has_same_files):
+            if not await self._has_same_files():
                 self._lose(_FILES_LOST)
                 raise ConflictError(f"{folder} changed while it was being read; send it again.")
 
     async def join_trainer(self, command: JoinTrainer) -> None:
         self._joined, self._incoming = False, None
-        await self._control.command(command)
+        await self._control.command(command, _TRAINER_SECONDS)
         self._joined = True
 
     async def begin(self) -> None:
@@ -108,7 +107,7 @@ class Updates:
         async with self._control.drained():
             if not (incoming := await self._take_update()):
                 return
-            if not await asyncio.to_thread(self._workers.has_same_files):
+            if not await self._has_same_files():
                 raise ConflictError(
                     "A trainer's tensors are laid over the model's files, which have changed; "
                     "call /update_weights_from_disk first."
@@ -137,30 +136,32 @@ class Updates:
                 await control.command(Sleep(level))
             control.asleep = set(SLEEPING_PARTS)
             if level > 1:
-                self._dropped, self._kept = True, set()
+                control.dropped, self._kept = True, set()
             await control.forget_prefixes()
         finally:
             self._publish()
 
     async def wake(self, parts: Collection[str]) -> None:
-        await self._control.settle()
-        if not self._control.asleep.intersection(parts):
+        control = self._control
+        has_files = not control.dropped or await self._has_same_files()
+        await control.settle()
+        if not control.asleep.intersection(parts):
             return
-        if self._control.no_workers:
+        if control.no_workers:
             return await self._wake_new_workers()
-        has_same_files = await asyncio.to_thread(self._workers.has_same_files)
-        try:
-            await self._control.command(Wake(list(parts)))
+        try:  # other files than it had are not read, and the weights wait for an update
+            await control.command(Wake([part for part in parts if has_files or part != "weights"]))
         except NeedsRestartError as error:  # it dropped weights that it cannot take in place
             await self._stop_workers(str(error))
             return await self._wake_new_workers()
-        if self._dropped and "weights" in parts:
-            self._dropped = False
-            if not has_same_files:
+        if control.dropped and "weights" in parts:
+            control.dropped = not has_files
+            # With no await, since a worker that died now would be left for the next wake.
+            if not (has_files and self._workers.has_same_files()):
                 self._lose(_FILES_LOST)
             elif self._sent:
                 self._lose(_TENSORS_LOST)
-        self._control.asleep -= set(parts)
+        control.asleep -= set(parts)
         self._publish()
 
     async def restart_workers(self) -> None:
@@ -173,7 +174,7 @@ class Updates:
             try:
                 return await self._workers.restart()
             except EngineError:
-                if not self._expected or await asyncio.to_thread(self._workers.has_same_files):
+                if not self._expected or await self._has_same_files():
                     raise
             self._lose(_FILES_LOST)
         await self._workers.stop()
@@ -206,7 +207,7 @@ class Updates:
         await self._carry_on()
 
     async def _wake_new_workers(self) -> None:
-        if not await asyncio.to_thread(self._workers.has_same_files):
+        if not await self._has_same_files():
             self._control.asleep = set()
             return self._lose(_FILES_LOST)
         if self._sent:
@@ -219,27 +220,29 @@ class Updates:
             self._publish()
             raise
         await self._carry_on()
+        self._publish()
 
     async def _carry_on(self) -> None:
         self._revived.set()
-        self._control.no_workers, self._control.asleep, self._dropped = False, set(), False
+        self._control.no_workers, self._control.asleep, self._control.dropped = False, set(), False
         await self._control.settle()
-        self._publish()
 
     async def _replaced(self) -> None:
         self._control.asleep.discard("weights")
-        self._dropped, self._lost = False, None
-        if self._sent - self._kept:
-            self._lose(_TENSORS_LOST)
+        self._control.dropped, self._control.lost = False, None
+        if missing := self._sent - self._kept:
+            self._lose(f"{_TENSORS_LOST} Among them is {min(missing)}.")
         self._publish()
         await self._control.forget_prefixes()
 
+    async def _has_same_files(self) -> bool:
+        return await asyncio.to_thread(self._workers.has_same_files)
+
     def _lose(self, reason: str) -> None:
         log.error("%s", reason)
-        self._lost = reason
+        self._control.lost = reason
         self._publish()
-        self._engine.fail_open(reason)
 
     def _publish(self) -> None:
-        self._engine.refusal = _ASLEEP if self._control.asleep else self._lost
+        self._engine.refusal = _ASLEEP if self._control.asleep else self._control.lost
         self._control.thaw()

@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_updates_in_parts_and_after_a_crash(server, new_model, new_folder):
     assert server.http.get("/health").status_code == 200  # TRL waits for that
     trainer = join(server)
     trainer.update(tensors)
-    post(server, "/v1/completions", 503, **REQUEST)  # the norm is still the folder's
+    assert NORM in post(server, "/v1/completions", 503, **REQUEST)  # it is still the folder's
     trainer.update(norm)
     assert bits(server) == new
 
@@ -111,6 +112,24 @@ def test_a_kept_request_goes_on_with_the_new_weights_and_none_of_the_old_cache(s
     again = server.choice(**REQUEST | {"prompt": REQUEST["prompt"] + tokens[:written]})
     assert again["logprobs"]["token_logprobs"] == logprobs[written : written + 8]
     assert server.workers == [worker]
+
+
+@pytest.mark.parametrize("sent_again", [True, False])
+def test_a_kept_request_waits_for_lost_tensors_until_the_resume(server, new_model, sent_again):
+    trainer, tensors = join(server), dict(new_model.named_parameters())
+    trainer.update(tensors)
+    wanted, request = server.choice(**REQUEST), partial(server.http.post, "/v1/completions")
+    with ThreadPoolExecutor() as pool:
+        kept = pause_during(server, "keep", pool, partial(request, json=REQUEST))
+        post(server, "/sleep?level=2")
+        post(server, "/wake_up")
+        if sent_again:
+            trainer.update(tensors)
+        post(server, "/resume")
+    if sent_again:
+        assert kept.result().json().get("choices") == [wanted]
+    else:
+        assert "send them again" in kept.result().json()["error"]["message"]
 
 
 ADDRESS = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2}

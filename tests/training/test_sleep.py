@@ -1,13 +1,27 @@
 """Sleep, pauses and the prefix cache."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
 import pytest
 
+from tests.models.test_fallback import OPT
+from tests.reliability.test_recovery import FaultyServer
+from tests.support import tiny
 from tests.support.server import wait_until
-from tests.training.support import REQUEST, bits, fresh_prompt_bits, kill_worker, pause_during, post
+from tests.training.support import (
+    REQUEST,
+    bits,
+    fresh_prompt_bits,
+    kill_worker,
+    pause_during,
+    post,
+    retrained,
+)
+
+UPDATE = "/update_weights_from_disk"
 
 
 def is_sleeping(server):
@@ -33,10 +47,38 @@ def test_it_wakes_with_the_same_bits(server, level):
 
 def test_an_update_in_its_sleep(server, new_folder):
     post(server, "/sleep?level=2")
-    post(server, "/update_weights_from_disk", model_path=str(new_folder))
+    post(server, UPDATE, model_path=str(new_folder))
     assert is_sleeping(server)
     post(server, "/wake_up")
     assert bits(server)[0] == fresh_prompt_bits(new_folder)
+
+
+def test_its_folder_is_deleted_while_it_has_no_copy(server, tiny_folder, new_folder, tmp_path):
+    folder, workers = shutil.copytree(tiny_folder, tmp_path / "checkpoint"), server.workers
+    post(server, UPDATE, model_path=str(folder))
+    post(server, "/sleep?level=2")
+    shutil.rmtree(folder)
+    for path in "/wake_up", "/sleep", "/wake_up?tags=weights", "/wake_up?tags=kv_cache":
+        post(server, path)
+    assert not is_sleeping(server)
+    assert UPDATE in post(server, "/v1/completions", 503, **REQUEST)
+    post(server, UPDATE, model_path=str(new_folder))
+    assert (bits(server)[0], server.workers) == (fresh_prompt_bits(new_folder), workers)
+
+
+def test_weights_that_cannot_be_read_in_place_get_new_workers(tmp_path):
+    old = tiny.save(model := tiny.random_model("opt", **OPT), tmp_path / "old")
+    new = tiny.save(retrained(model), tmp_path / "new")
+    (tmp_path / "in_place").touch()
+    with FaultyServer(old, tmp_path, "--enable-admin") as server:
+        before, workers = bits(server), server.workers
+        post(server, "/sleep?level=2")
+        post(server, "/wake_up?tags=weights")
+        assert not is_sleeping(server)
+        assert bits(server) == before
+        assert len({*workers, *server.workers}) == 2
+        post(server, UPDATE, model_path=str(new))
+        assert bits(server)[0] == pytest.approx(fresh_prompt_bits(new), abs=1e-4)
 
 
 def test_a_worker_that_dies_asleep_is_replaced_on_waking(server):

@@ -14,8 +14,11 @@ def install(folder):
         time.sleep(0.02)
     import torch
 
+    from tailrace.worker import startup
     from tailrace.worker.runner import Runner
 
+    if (folder / "in_place").exists():  # a CPU then takes new weights as a GPU does
+        startup._keeps_addresses = lambda _: True
     forward = Runner.forward
 
     def faulty_forward(self, plan):
