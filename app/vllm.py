@@ -7,8 +7,12 @@ import itertools
 import operator
 import os
 import random
-from collections.abc import Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple, Self, TypedDict
 
 from . import llm
@@ -25,6 +29,7 @@ from .protocol import Logprobs
 
 FlexibleArgumentParser = argparse.ArgumentParser
 Prompt = str | Sequence[int] | Mapping[str, Any]
+_OTHER_FLAGS = {"tensor_parallel_size": ["-tp"], "enable_admin": ["--enable-sleep-mode"]}
 _TOKENIZATION = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
 
 
@@ -157,7 +162,9 @@ class EngineArgs:
             how: Json = {"type": kinds[0]} if kinds[0] in (int, float) else {}
             how |= {"nargs": "+"} if list[str] in kinds else {}
             how |= {"action": argparse.BooleanOptionalAction} if own.type is bool else {}
-            parser.add_argument(flag_name(own.name), *own.metadata["aliases"], **how)
+            flags = [flag_name(own.name), *own.metadata["aliases"], *_OTHER_FLAGS.get(own.name, [])]
+            flags += [f"--{flag[2:].replace('-', '_')}" for flag in flags if "-" in flag[2:]]
+            parser.add_argument(*flags, **how)
         return parser
 
 
@@ -172,6 +179,38 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 
+class _Adapters:
+    """Those used last stay loaded, as in vLLM: a trainer may name a new one at every step."""
+
+    def __init__(self, inner: llm.LLM, room: int) -> None:
+        self._llm, self._room = inner, room
+        self._names: dict[LoRARequest, str] = {}  # the one used last comes last
+        self._users = Counter[LoRARequest]()
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+
+    @contextmanager
+    def loaded(self, loras: list[LoRARequest]) -> Iterator[dict[LoRARequest, str]]:
+        with self._lock:
+            names = {lora: self._load(lora) for lora in loras}
+            self._users += Counter(loras)
+            idle = [lora for lora in self._names if not self._users[lora]]
+            for lora in idle[: max(0, len(self._names) - self._room)]:
+                self._llm.unload_lora_adapter(self._names.pop(lora))
+        try:
+            yield names
+        finally:
+            with self._lock:
+                self._users -= Counter(loras)
+
+    def _load(self, lora: LoRARequest) -> str:
+        name = self._names.get(lora) or f"{lora.lora_name} ({next(self._numbers)})"
+        if lora.load_inplace or lora not in self._names:
+            self._llm.load_lora_adapter(name, lora.lora_path, load_inplace=True)
+        self._names.pop(lora, None)
+        self._names[lora] = name
+        return name
+
+
 class LLM:
     """`settings` are vLLM's engine arguments, and Tailrace's own."""
 
@@ -183,7 +222,8 @@ class LLM:
         self._llm = inner = llm.LLM(model, **engine_options(settings))
         self._service, self._call = inner._background.service, inner._background.call
         self._seeds, self._ids = random.Random(seed or 0), itertools.count()
-        self._lora_names: dict[LoRARequest, str] = {}
+        room = max(settings.get("max_cpu_loras") or 0, self._service.settings.max_loras)
+        self._adapters = _Adapters(inner, room)
         self.close, self.sleep, self.wake_up = inner.close, inner.sleep, inner.wake_up
         self.update_weights_from_disk = inner.update_weights_from_disk
 
@@ -211,9 +251,13 @@ class LLM:
         lora_request: Loras = None,
         tokenization_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
-        shared = _tokenization(tokenization_kwargs)
-        contents = [shared | _content(prompt) for prompt in _batch(prompts)]
-        return self._run(CompletionRequest, contents, sampling_params, lora_request, use_tqdm)
+        shared, batch = _tokenization(tokenization_kwargs), _batch(prompts)
+        contents = [shared | _content(prompt) for prompt in batch]
+        outputs = self._run(CompletionRequest, contents, sampling_params, lora_request, use_tqdm)
+        for output, prompt in zip(outputs, batch, strict=True):
+            text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+            output.prompt = text if isinstance(text, str) else None
+        return outputs
 
     def chat(
         self,
@@ -268,17 +312,17 @@ class LLM:
             "sampling_params",
         )
         all_loras, requests = _each(loras, contents, "lora_request"), []
-        for lora in dict.fromkeys(filter(None, all_loras)):
-            if lora.load_inplace or lora not in self._lora_names:
-                name = self._lora_names.get(lora, f"{lora.lora_name} ({len(self._lora_names)})")
-                self._llm.load_lora_adapter(name, lora.lora_path, load_inplace=True)
-                self._lora_names[lora] = name
-        for content, params, lora in zip(contents, all_params, all_loras, strict=True):
-            fields = {"seed": self._seeds.getrandbits(63), "model": lora and self._lora_names[lora]}
-            fields |= params._fields() | content
-            if schema is ChatRequest and params.logprobs is not None:
-                fields |= {"logprobs": True, "top_logprobs": params.logprobs}
-            requests.append(_Request(str(next(self._ids)), validate(fields, schema), params, lora))
+        with self._adapters.loaded(list(dict.fromkeys(filter(None, all_loras)))) as names:
+            for content, params, lora in zip(contents, all_params, all_loras, strict=True):
+                fields = {"seed": self._seeds.getrandbits(63), "model": lora and names[lora]}
+                fields |= params._fields() | content
+                if schema is ChatRequest and params.logprobs is not None:
+                    fields |= {"logprobs": True, "top_logprobs": params.logprobs}
+                body = validate(fields, schema)
+                requests.append(_Request(str(next(self._ids)), body, params, lora))
+            return self._answer_all(requests, shows_progress)
+
+    def _answer_all(self, requests: list[_Request], shows_progress: object) -> list[RequestOutput]:
         outputs: dict[str, RequestOutput] = {}
         with ProgressDisplay(quiet_seconds=2) as display:
 
@@ -296,13 +340,12 @@ class LLM:
         used = len(prompt.token_ids) if service.info.decoder_start is None else 1
         room = max(1, service.info.max_model_len - used)  # vLLM stops there, and does not refuse
         most = room if params.max_tokens is None else min(params.max_tokens, room)
-        options = dataclasses.replace(options, max_tokens=most, markers=())
+        least = min(options.min_tokens, room)
+        options = dataclasses.replace(options, max_tokens=most, min_tokens=least, markers=())
         choices = await offline.finished(service, [prompt], options)
-        seq, text, scored = choices[0].seq, prompt.text, None
+        seq, text, scored = choices[0].seq, None, None
         if isinstance(request.body, ChatRequest):
             text = service.tokenizer.decode(prompt.token_ids)
-        elif isinstance(request.body.prompt, str):
-            text = request.body.prompt
         if (top := params.prompt_logprobs) is not None:
             rest = self._logprobs(prompt.token_ids[1:], seq.prompt_logprobs or [], top, params)
             scored = [None, *rest]
@@ -338,8 +381,8 @@ class LLM:
 
 
 def _batch(prompts: Any) -> list[Prompt]:
-    listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    return [listed] if listed and isinstance(listed[0], int) else listed  # type: ignore[list-item]
+    listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return [listed] if listed and isinstance(listed[0], Integral) else listed
 
 
 def _content(prompt: Prompt) -> Json:

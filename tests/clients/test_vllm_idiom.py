@@ -5,6 +5,7 @@ import dataclasses
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,7 +35,8 @@ def llm(tiny_folder, tmp_path_factory):
     (folder / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 1}')
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.set_defaults(model=str(folder), chat_template=TEMPLATE)
-    line = "--max-model-len 96 --enable-lora --device cpu --logprobs-mode processed_logprobs"
+    line = "--max_model_len 96 --enable-lora --device cpu --logprobs-mode processed_logprobs"
+    line += " --max-loras 2 -tp 1 --enable-sleep-mode"
     llm = LLM(**vars(parser.parse_args(line.split())), swap_space=4, disable_log_stats=True)
     yield llm
     llm.close()
@@ -76,13 +78,16 @@ def test_defaults_and_endings(llm, tiny_model):
         SamplingParams(logit_bias={tiny.EOS: 100}),
         SamplingParams(logit_bias={ord("a"): 100}, stop="aaa"),
         SamplingParams(max_tokens=None, ignore_eos=True),
-        SamplingParams(max_tokens=5000, ignore_eos=True, detokenize=False),
+        SamplingParams(max_tokens=5000, min_tokens=5000, detokenize=False),
     ]
     ends = [out.outputs[0] for out in llm.generate(["Hello"] * 5, each, use_tqdm=False)]
     assert [(end.stop_reason, len(end.token_ids)) for end in ends] == [
         *((tokens[0], 1), (None, 1), ("aaa", 3), (None, 90), (None, 90))
     ]
     assert ends[-1].text == ""
+    both = llm.generate({"prompt": "Other", "prompt_token_ids": [7]}, GREEDY)[0]
+    assert (both.prompt, both.prompt_token_ids) == ("Other", [7])
+    assert llm.generate(np.array([7]), GREEDY)[0].outputs == both.outputs
     best = llm.generate([7, 8], SamplingParams(top_k=1, logprobs=2))[0].outputs[0].logprobs[0]
     assert [each.logprob for each in best.values()] == [0, -9999]
 
@@ -107,6 +112,17 @@ def test_lora_requests(llm, tiny_model, tmp_path):
         wanted = [peft_tokens(model, prompt) for model in (adapted, tiny_model)]
         assert [out.outputs[0].token_ids for out in outputs] == wanted
         request = dataclasses.replace(request, load_inplace=True)
+
+
+def test_only_the_adapters_used_last_stay_loaded(llm, tiny_model, tmp_path):
+    prompt, adapted = [5, 6, 7], save_adapter(tiny_model, tmp_path, **STYLES[0])
+    steps = [LoRARequest(f"step{step}", step, str(tmp_path)) for step in range(1, 5)]
+    outputs = llm.generate([prompt] * 3, GREEDY, lora_request=steps[:3])  # over --max-loras
+    for step in steps[0], steps[3]:
+        outputs += llm.generate(prompt, GREEDY, lora_request=step)
+    assert [name.split()[0] for name in llm._service.adapters.folders] == ["step1", "step4"]
+    outputs += llm.generate(prompt, GREEDY, lora_request=steps[1])
+    assert [out.outputs[0].token_ids for out in outputs] == [peft_tokens(adapted, prompt)] * 6
 
 
 def test_an_adapter_outlasts_new_weights_and_sleep(llm, tiny_model, tiny_folder, tmp_path):
