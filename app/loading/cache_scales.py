@@ -17,6 +17,8 @@ _NAMES = (  # within the attention module; {0} is k or v
     "qkv_proj.output_scale",
     "{0}_bmm_quantizer._amax",  # ModelOpt before its export: the largest value that it saw
 )
+# Far beyond what calibration gives. Past them, every key saturates or rounds to zero.
+_LEAST, _MOST = 1e-10, 1e8
 
 
 def load_cache_scales(weights: Weights, module: str, kv_heads: int, own: range) -> Tensor:
@@ -36,8 +38,9 @@ def _read(weights: Weights, name: str, kv_heads: int) -> Tensor:
             f"The tensor {name} has {len(stored)} scales, but an FP8 cache takes one, or one for "
             f"each of the {kv_heads} key/value heads; drop --kv-cache-dtype."
         )
-    if not (stored.isfinite() & (stored > 0)).all():
+    if len(wrong := stored[stored.clamp(_LEAST, _MOST) != stored]):
         raise StartupError(
-            f"The tensor {name} has a scale that is no positive number; drop --kv-cache-dtype."
+            f"The tensor {name} has a scale of {wrong[0]:g}, which no calibration gives; "
+            "drop --kv-cache-dtype."
         )
     return stored

@@ -165,7 +165,7 @@ def test_what_cannot_have_it_is_refused(name, settings, words, tmp_path):
         Fp8(tmp_path, **settings)
 
 
-@pytest.mark.parametrize("scale", [[0.0], [-1.0], [torch.nan], [torch.inf], [1.0] * 3, []])
+@pytest.mark.parametrize("scale", [[0.0], [-1.0], [torch.nan], [1e-38], [1e30], [1.0] * 3, []])
 def test_a_bad_scale_is_refused_only_where_it_would_count(tiny_model, scale, tmp_path):
     name = "model.layers.1.self_attn.v_scale"
     add_tensors(tiny.save(tiny_model, tmp_path), {name: torch.tensor(scale)})
