@@ -122,7 +122,8 @@ def write_texts(settings: argparse.Namespace) -> tuple[list[Text], list[Text]]:
     with LLM(settings.model, max_num_batched_tokens=2048, **limits) as llm:
         openings = [turn.partition("\0")[0]] * settings.texts
         asked = llm.generate(openings, max_tokens=QUESTION_TOKENS, temperature=1, top_p=0.95)
-        chats = [[{"role": "user", "content": text}] for text in {each.text for each in asked}]
+        questions = dict.fromkeys(each.text for each in asked)
+        chats = [[{"role": "user", "content": text}] for text in questions]
         held_out, half = settings.held_out, len(chats) // 2
         answers = llm.chat(chats[:half], max_tokens=settings.tokens, temperature=0)
         answers += llm.chat(chats[half:], max_tokens=settings.tokens, temperature=0.8)
@@ -206,8 +207,14 @@ def served_acceptance(settings: argparse.Namespace, texts: list[Text]) -> tuple[
     return int(accepted), int(drafted)
 
 
-def report(name: str, accepted: int, drafted: int) -> None:
-    print(f"{name}: {accepted} of {drafted} drafts accepted ({accepted / drafted:.1%})", flush=True)
+def report(name: str, texts: list[Text], accepted: int, drafted: int) -> None:
+    """The share of tokens is the one to compare: a server drafts less where an answer may end."""
+    share = accepted / sum(len(text.answer) for text in texts)
+    print(
+        f"{name}: {accepted} of {drafted} drafts accepted ({accepted / drafted:.1%}), "
+        f"which are {share:.1%} of the tokens",
+        flush=True,
+    )
 
 
 def main(settings: argparse.Namespace) -> None:
@@ -219,9 +226,9 @@ def main(settings: argparse.Namespace) -> None:
     head = train(model, read_texts(model, training), settings)
     head.save(model.config, settings.head)
     unseen = read_texts(model, held_out)
-    report("Held out", *expected_acceptance(head, unseen, held_out, settings.tokens))
+    report("Held out", held_out, *expected_acceptance(head, unseen, held_out, settings.tokens))
     torch.cuda.empty_cache()
-    report("In Tailrace", *served_acceptance(settings, held_out))
+    report("In Tailrace", held_out, *served_acceptance(settings, held_out))
 
 
 if __name__ == "__main__":
