@@ -19,7 +19,15 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..errors import StartupError
-from .files import ADAPTER_FILE, choose_weights, find_weights, read_weight_map, weight_files
+from .files import (
+    ADAPTER_FILE,
+    INDEX_SUFFIX,
+    choose_weights,
+    find_weights,
+    read_weight_map,
+    weight_files,
+    with_other_shards,
+)
 from .redact import redacted
 
 _CONFIGS = "config.json", ADAPTER_FILE
@@ -87,10 +95,11 @@ def _download(model: str, revision: str, patterns: list[str], cached: Path | Non
     # The weights come last, so a folder that has them is whole.
     weights = choose_weights(offered)
     wanted = {name for name in offered if _matches(name, patterns)}
-    is_index = bool(weights and weights.endswith(".json"))
-    download(wanted | {weights} if weights and is_index else wanted, "settings")
+    index = {weights.removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX} & offered if weights else set()
+    download(wanted | index, "settings")
     if weights and offered.intersection(_CONFIGS):
-        download(set(read_weight_map(folder / weights).values()) or {weights}, "weights")
+        shards = read_weight_map(with_other_shards(folder / weights, offered)).values()
+        download(set(shards) or {weights}, "weights")
         if revision != commit and folder != cached:
             _point_branch(_repository(model) / "refs" / revision, commit)
     return folder

@@ -52,9 +52,17 @@ def choose_weights(names: Collection[str]) -> str | None:
 
 
 def find_weights(folder: Path) -> Path:
-    if name := choose_weights([file.name for file in folder.glob("*")]):
-        return folder / name
+    names = [file.name for file in folder.glob("*")]
+    if name := choose_weights(names):
+        return with_other_shards(folder / name, names)
     raise StartupError(f"{folder} holds no weights: expected {' or '.join(WEIGHT_FILES)}.")
+
+
+def with_other_shards(weights: Path, names: Collection[str]) -> Path:
+    """The index, if the file is one of its shards: llm-compressor adds model_mtp.safetensors so."""
+    index = weights.with_name(weights.name + INDEX_SUFFIX)
+    shards = set(read_weight_map(index).values()) if index.name in names else set()
+    return index if {weights.name} < shards <= set(names) else weights
 
 
 def read_weight_map(weights: Path) -> dict[str, str]:

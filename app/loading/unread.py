@@ -19,7 +19,8 @@ _HARMLESS = (
     r"(original_)?inv_freq$|(cos|sin)_cached$|rope\.freqs$|position_ids$|_float_tensor$",
     r"attn\.embed_positions$|embed_positions\.weights$|decoder\.version$|_extra_state$",
     # FP8's fixed scales for inputs and the cache. Inputs are scaled token by token instead.
-    r"(\w+_proj_)?(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$|input_scale_ub$",
+    r"(\w+_proj_)?(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$",
+    r"input_scale_ub$|prob_output_scale$",
     r"(input|output|[qkv]_bmm)_quantizer\._?(amax|scale)$",
     # compressed-tensors repeats each packed matrix's shape.
     r"weight_shape$",

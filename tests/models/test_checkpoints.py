@@ -55,6 +55,16 @@ def test_the_index_decides_between_copies(model_type, tmp_path):
     assert_refused(tmp_path, f"{name} is in both")
 
 
+def test_the_usual_file_may_be_one_shard_of_several(tmp_path):
+    save("llama", tmp_path)
+    save_file({"mtp.fc.weight": torch.ones(1)}, extra := tmp_path / "model_mtp.safetensors")
+    shards = {"model.norm.weight": "model.safetensors", "mtp.fc.weight": extra.name}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert shards.keys() < Checkpoint(tmp_path).names
+    extra.unlink()
+    assert "mtp.fc.weight" not in Checkpoint(tmp_path).names
+
+
 def test_a_single_file_beside_shards_must_agree_with_them(tmp_path):
     model = save("llama", tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -103,6 +113,7 @@ def test_harmless_extras(model_type, tmp_path):
     names = [
         *(f"{ATTENTION}.rotary_emb.{buffer}" for buffer in ("inv_freq", "cos_cached")),
         *(f"{ATTENTION}.{part}" for part in ("masked_bias", "q_proj.input_scale", "k_scale")),
+        f"{ATTENTION}.prob_output_scale",
         *("v_head.summary.weight", "score.weight", "mtp.fc.weight", "model.mtp_layers.0.weight"),
         *("model.layers.2.eh_proj.weight", "model.layers.2.mlp.up_proj.weight"),
         *("model.vision_tower.layers.7.weight", "visual.merger.weight", "model.image_newline"),

@@ -51,6 +51,16 @@ def test_an_adapter_comes_with_its_weights_and_then_from_the_cache(hub, monkeypa
     assert fetch_folder("some/adapter", EngineSettings()) == folder
 
 
+@pytest.mark.parametrize("first", ["model.safetensors", "part1.safetensors"])
+def test_shards_beside_the_usual_file_come_only_if_it_is_one_of_them(hub, first):
+    index = json.dumps({"weight_map": {"a": first, "b": "model_mtp.safetensors"}}).encode()
+    files = dict.fromkeys(
+        ["config.json", "model.safetensors", first, "model_mtp.safetensors"], b"1"
+    )
+    hub.push(files | {"model.safetensors.index.json": index})
+    assert ("model_mtp.safetensors" in contents(fetch())) == (first == "model.safetensors")
+
+
 def contents(folder):
     files = [file for file in folder.rglob("*") if file.is_file()]
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}
