@@ -1,7 +1,6 @@
 """The process that brings the needed files of a hub model into the cache."""
 
 import contextlib
-import glob
 import json
 import logging
 import os
@@ -10,7 +9,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -31,6 +32,7 @@ from .files import (
 from .redact import redacted
 
 _CONFIGS = "config.json", ADAPTER_FILE
+_PARALLEL_FILES = 8
 
 
 def main() -> None:
@@ -88,9 +90,11 @@ def _download(model: str, revision: str, patterns: list[str], cached: Path | Non
     folder = _repository(model) / "snapshots" / commit
 
     def download(names: Collection[str], what: str) -> None:
-        if missing := [glob.escape(name) for name in names if not (folder / name).exists()]:
+        """File by file: `snapshot_download` lists the commit again, which some mirrors cannot."""
+        if missing := [name for name in names if name in offered and not (folder / name).exists()]:
             _report("info", f"Downloading the {what} of {model}.")
-            hub.snapshot_download(model, revision=commit, allow_patterns=missing)
+            with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+                list(pool.map(partial(hub.hf_hub_download, model, revision=commit), missing))
 
     # The weights come last, so a folder that has them is whole.
     weights = choose_weights(offered)

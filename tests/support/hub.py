@@ -36,9 +36,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         files = commits[commit]
         if "/resolve/" in path:
             data = files[path.split("/", 5)[5]]
-        elif "/tree/" in path:
-            entries = [{"path": name, "size": len(files[name])} for name in files]
-            data = json.dumps([entry | {"type": "file", "oid": "0"} for entry in entries]).encode()
+        elif "/tree/" in path:  # like a mirror that has only the files and the model's page
+            self.answer(404)
+            return
         else:
             listed = [{"rfilename": name} for name in files]
             data = json.dumps({"id": "some/model", "sha": commit, "siblings": listed}).encode()
