@@ -39,12 +39,16 @@ class Sampler:
         return _checked(response)["choices"]
 
     def send_weights(self) -> None:
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return self._send_weights()
-            except RuntimeError:  # new workers are in no group
-                self._group = None
-        return self._send_weights()
+        self._post("/pause")
+        try:
+            for _ in range(_ATTEMPTS - 1):
+                try:
+                    return self._send_weights()
+                except RuntimeError:  # new workers are in no group
+                    self._group = None
+            return self._send_weights()
+        finally:  # or a refusal would leave other clients waiting for ever
+            self._post("/resume")
 
     def _send_weights(self) -> None:
         group = self._group = self._group or self._join()
@@ -54,7 +58,6 @@ class Sampler:
             "dtype_names": [str(each.dtype).removeprefix("torch.") for each in tensors.values()],
             "shapes": [list(each.shape) for each in tensors.values()],
         }
-        self._post("/pause")
         self._post("/start_weight_update")
         with ThreadPoolExecutor(1) as pool:  # the call returns once the last tensor has arrived
             received = pool.submit(self._post, "/update_weights", update_info=info)
@@ -62,7 +65,6 @@ class Sampler:
                 group.broadcast(tensor.cpu().contiguous(), 0).wait()
             received.result()
         self._post("/finish_weight_update")
-        self._post("/resume")
 
     def _join(self) -> dist.ProcessGroupGloo:
         size = _checked(self._http.get("/get_world_size"))["world_size"] + 1

@@ -52,6 +52,12 @@ def test_one_seed_gives_the_same_rollouts_through_traffic_and_a_crash(server, ti
     assert disturbed == quiet
 
 
+def test_the_sampler_resumes_a_server_that_refuses_its_tensors(server, example):
+    with pytest.raises(RuntimeError, match="/finish_weight_update gave 400"):
+        example("sampler").Sampler(server.url, torch.nn.Linear(2, 2)).send_weights()
+    assert not server.http.get("/is_paused").json()["is_paused"]
+
+
 @pytest.mark.usefixtures("trl")
 def test_grpo_trainer(server, tiny_folder, tiny_model, example, tmp_path):
     trainer = example("grpo_trl").train(str(tiny_folder), server.url, 3, 0.01, str(tmp_path))
