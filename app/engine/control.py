@@ -33,6 +33,7 @@ class Control:
         self._engine, self._workers = engine, workers
         self._lock = asyncio.Lock()
         self._operations: set[asyncio.Task[object]] = set()  # the loop holds tasks weakly
+        self._closed: str | None = None  # why the engine has ended
         self.paused = False
         self.asleep: set[str] = set()  # of SLEEPING_PARTS
         self.dropped = False  # the weights, by a sleep of level 2
@@ -51,9 +52,22 @@ class Control:
             async with self._lock:
                 return await operation()
 
+        if self._closed:
+            raise EngineError(self._closed)
         self._operations.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._operations.discard)
-        return await asyncio.shield(task)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if task.cancelled():  # and not the caller
+                raise EngineError(self._closed) from None
+            raise
+
+    def close(self, reason: str) -> None:
+        """End the operations, since nobody reads the workers' answers any more."""
+        self._closed = reason
+        for task in self._operations:
+            task.cancel()
 
     @asynccontextmanager
     async def drained(self) -> AsyncIterator[None]:

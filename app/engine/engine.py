@@ -149,6 +149,7 @@ class Engine:
         finally:
             self.failure = reason
             self.fail_open(reason)
+            self.control.close(reason)
 
     def _may_start_more(self) -> bool:
         return not (self.recovering or self.holding or self.scheduler.out_of_room)

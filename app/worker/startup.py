@@ -20,7 +20,7 @@ from ..loading.inventory import Inventory, Overwrite, Rehearsal, Untracked
 from ..loading.transfer import sharing_the_gil, transfers
 from ..ops.base import Ops
 from ..ops.findings import FINDINGS, remembered
-from ..protocol import Progress, Ready, Start
+from ..protocol import SLEEPING_PARTS, Progress, Ready, Start
 from ..sharding.group import Unconnected
 from .device import choose_ops, join_group, open_device
 from .graphs import capturing
@@ -121,7 +121,7 @@ class LoadedModel:
             _collect_garbage()
         self._weights_dropped = drops
 
-    def wake(self, tags: Collection[str] = ("weights", "kv_cache")) -> None:
+    def wake(self, tags: Collection[str] = SLEEPING_PARTS) -> None:
         """Weights that were dropped are read from the present folder."""
         if "weights" in tags and self._weights_dropped:
             self.replace_weights()

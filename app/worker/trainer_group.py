@@ -107,9 +107,8 @@ def _join_nccl(join: JoinTrainer, rank: int) -> Broadcast:
 def _join_gloo(join: JoinTrainer, rank: int) -> Broadcast:
     """It listens only on the address that leads to the trainer."""
     store = _open_store(join)
-    family, kind, _, _, address = socket.getaddrinfo(join.host, join.port, type=socket.SOCK_DGRAM)[
-        0
-    ]
+    routes = socket.getaddrinfo(join.host, join.port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = routes[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # which sends nothing
         own_address = probe.getsockname()[0]

@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import httpx
@@ -10,7 +11,7 @@ import pytest
 from tests.models.test_fallback import OPT
 from tests.reliability.test_recovery import FaultyServer
 from tests.support import tiny
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 from tests.training.support import (
     REQUEST,
     bits,
@@ -101,6 +102,23 @@ def test_an_open_request_keeps_its_bits_through_all_of_it(server):
         post(server, "/wake_up")
         post(server, "/sleep")
     assert request.result() == wanted
+
+
+def test_sigterm_ends_a_call_that_is_under_way(tiny_folder):
+    with Server(tiny_folder, "--enable-admin") as server, ThreadPoolExecutor() as pool:
+        post(server, "/pause")  # so that no step gets ahead of the command
+        server.workers[0].suspend()
+        sleeping = pool.submit(post, server, "/sleep", 503)
+
+        def is_refused():
+            with suppress(httpx.ReadTimeout):
+                return server.http.post("/v1/completions", json=REQUEST, timeout=1).is_error
+
+        wait_until(is_refused)
+        server.process.terminate()
+        assert "shutting down" in sleeping.result()
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log
 
 
 def test_reset_prefix_cache(server):
