@@ -15,7 +15,7 @@ from .quant.source import StoredLayer
 
 Views = Tensor | list[Tensor]  # of a file, by expert
 
-_SMALL_BYTES = 2**18  # a copy to the device costs more than one of this size on the host
+_LARGE_BYTES = 2**24  # larger matrices travel one by one, so that little memory is pinned
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,11 @@ class StoredExperts(StoredLayer, ABC):
 
     def read(self, part: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         views = self.views(part, *shape, dtype=dtype)
-        stack = torch.empty(len(views), *shape, dtype=dtype or torch.float32, device=self.device)
+        stored = {views.dtype} if isinstance(views, Tensor) else {view.dtype for view in views}
+        sent = stored.pop() if len(stored) == 1 else torch.float32  # the device widens floats
+        stack = torch.empty(len(views), *shape, dtype=sent, device=self.device)
         load_each(self.ops, views, stack)
-        return stack
+        return stack if dtype else stack.float()
 
 
 class SeparateExperts(StoredExperts):
@@ -101,17 +103,15 @@ def cut_each(views: Views, outputs: slice, inputs: slice) -> Views:
 
 
 def load_each(ops: Ops, views: Views, stack: Tensor) -> None:
-    """Copy from the mapped file straight to each expert's place on the device."""
+    """Copy from the mapped file to each expert's place on the device."""
     first = views[0]
     if first.dim() == 2 and first.stride(0) < first.stride(1) and not stack.is_cpu:
         staged = stack.new_empty(first.T.shape)  # the device transposes far faster than the host
         for view, target in zip(views, stack, strict=True):
             ops.load(view.T, staged)
             target.copy_(staged.T)
-    elif isinstance(views, Tensor):
+    elif isinstance(views, Tensor) or first.nbytes <= _LARGE_BYTES:
         ops.load(views, stack)
-    elif first.nbytes <= _SMALL_BYTES:
-        ops.load(torch.stack(views), stack)
     else:
         for view, target in zip(views, stack, strict=True):
             ops.load(view, target)

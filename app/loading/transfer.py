@@ -1,7 +1,6 @@
 """Copies between host and GPU at the speed of the bus, which no single core can feed."""
 
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..ops.host_copy import copy_threads
+
 _PIECE_BYTES = 2**23
-_MOST_THREADS = 12
 _SWITCH_SECONDS = 2e-4  # by default a thread waits 5 ms for the GIL, longer than a piece takes
 
 Bytes = NDArray[np.uint8]
@@ -33,7 +33,7 @@ class Transfers:
 
     def __init__(self, device: torch.device) -> None:
         self._lane, self._pending = _Lane(device), list[Future[None]]()
-        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        threads = copy_threads()
         self._pool = ThreadPoolExecutor(threads, initializer=self._enter_lane, initargs=(device,))
 
     @staticmethod

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..sharding.group import Group
 from ..sharding.layers import Linear, ParallelVocabulary
 from .experts import ExpertActivation, ExpertMatrices, Experts, Router
+from .host_copy import host_copy
 from .lora import Lora
 from .quantized import Quantized
 from .recurrent import Recurrence, StateShape
@@ -160,16 +161,18 @@ class Ops(ABC):
             return tensor.to(self.device, non_blocking=True)
         return out[: len(tensor)].copy_(tensor, non_blocking=True)
 
-    def load(self, stored: Tensor, out: Tensor) -> None:
-        """Copy weights from a mapped file to the device."""
+    def load(self, stored: Tensor | Sequence[Tensor], out: Tensor) -> None:
+        """Copy weights from a mapped file to the device. Several tensors are stacked."""
         if self.device.type != "cuda":
-            out.copy_(stored)
+            host_copy(stored, out)
             return
-        # All cores fill a pinned piece while the last one travels. The driver would use one.
+        # Many cores fill a pinned piece while the last one travels. The driver would use one.
         rows = max(1, _STAGED_BYTES * len(out) // max(out.nbytes, 1))
-        for piece, target in zip(stored.split(rows), out.split(rows), strict=True):
-            staged = torch.empty(piece.shape, dtype=out.dtype, pin_memory=True)
-            target.copy_(staged.copy_(piece), non_blocking=True)
+        for first in range(0, len(out), rows):
+            target = out[first : first + rows]
+            staged = torch.empty(target.shape, dtype=out.dtype, pin_memory=True)
+            host_copy(stored[first : first + rows], staged)
+            target.copy_(staged, non_blocking=True)
 
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         return table.index_select(0, indices)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -106,8 +107,9 @@ class Runs:
 
 def in_runs(matrix: Quantized, multiple: int = 1) -> Runs:
     """Pads the columns to a `multiple`, which is a power of two."""
-    groups, inputs = matrix.groups.cpu().sort(stable=True)
-    present, sizes = groups.unique_consecutive(return_counts=True)
+    groups = matrix.groups.cpu().numpy()  # torch would wake its threads, even for so few values
+    inputs, device = groups.argsort(kind="stable"), matrix.codes.device
+    present, sizes = np.unique(groups, return_counts=True)
 
     def bits(length: int) -> int:
         return int((-(-sizes // length)).sum()) * (length * BITS[matrix.kind] + 32)
@@ -115,14 +117,16 @@ def in_runs(matrix: Quantized, multiple: int = 1) -> Runs:
     length = min(RUN_LENGTHS, key=bits)
     run_counts = -(-sizes // length)
     padding = run_counts * length - sizes
-    places = torch.arange(len(inputs)) + (padding.cumsum(0) - padding).repeat_interleave(sizes)
+    places = np.arange(len(inputs)) + (padding.cumsum() - padding).repeat(sizes)
     width = -(-int(run_counts.sum()) * length // multiple) * multiple
-    run_groups = present.repeat_interleave(run_counts)
-    run_groups = F.pad(run_groups, (0, width // length - len(run_groups))).to(matrix.codes.device)
+    run_groups = torch.from_numpy(present.repeat(run_counts))
+    run_groups = F.pad(run_groups, (0, width // length - len(run_groups))).to(device)
 
-    if torch.equal(places, inputs):
+    if np.array_equal(places, inputs):
         order, codes = None, F.pad(matrix.codes, (0, width - len(inputs)))
     else:
-        order = torch.full((width,), -1).index_put_((places,), inputs).to(matrix.codes.device)
+        sources = np.full(width, -1, np.int64)
+        sources[places] = inputs
+        order = torch.from_numpy(sources).to(device)
         codes = matrix.codes[:, order]
     return Runs(length, codes, matrix.scales[:, run_groups], matrix.zeros[:, run_groups], order)
