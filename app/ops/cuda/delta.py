@@ -27,6 +27,7 @@ from .launch import await_inputs, launch, prefetch
 _TILE = 16
 _SCAN = {"SLAB": 64, "STAGES": 3, "maxnreg": 168}  # a slab's value dims, 16 for each warp
 TILE, L2_EPS = tl.constexpr(_TILE), tl.constexpr(recurrent.L2_EPS)
+AHEAD = tl.constexpr(4)  # a scan prefetches the matrix of the sequence this many places on
 
 # A plan is [tokens, sequences, tiles | a record for each sequence | the record of each token | and
 # of each tile]. A record is FIELDS integers, and then the blocks of the sequence's state.
@@ -243,7 +244,6 @@ def _scan_kernel(
     SLAB: tl.constexpr,
     STAGES: tl.constexpr,
     IN_ONE_PART: tl.constexpr,
-    AHEAD: tl.constexpr = 4,
 ) -> None:
     """Carries some value dims of one head's matrix through a sequence's tiles, in registers."""
     seq, head = tl.program_id(1), tl.program_id(0) // (S.DIMS // SLAB)
@@ -265,7 +265,7 @@ def _scan_kernel(
             lines = _offset(record, pool_size, slot + 2 * tl.minimum(columns, S.DIM - 1), S)
             stored = (pool + lines).to(tl.pointer_type(tl.float32))[:, None] + dims
             exists = (columns < S.DIM)[:, None] & (dims < S.KEY_DIM)
-        if IN_ONE_PART and AHEAD > 0:  # noqa: SIM102
+        if IN_ONE_PART:  # noqa: SIM102
             # Too few programs fit at once to keep memory busy, so each fetches for a later one.
             if (seq + AHEAD < tl.load(plan + 1)) & (end - base <= TILE):
                 later = _offset(record + AHEAD * S.RECORD, pool_size, slot + 2 * first, S)
