@@ -41,6 +41,11 @@ class Kernel:
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0))
 
 
+def type_name(dtype: torch.dtype) -> str:
+    """In PTX, for the macro TYPE."""
+    return "bf16" if dtype == torch.bfloat16 else "f16"
+
+
 def load_kernels(
     source: Path, names: Sequence[str], strings: dict[str, str], most_shared_memory: int
 ) -> list[Kernel]:
@@ -57,13 +62,15 @@ def compile_cached(
     """The binary, and the symbol for each name. They are kept in Triton's cache."""
     options = ["-arch=sm_90a", "-std=c++17", "--fmad=false"]
     options += [f'-D{name}="{text}"' for name, text in strings.items()]
-    texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.cuh")))]
+    folders = source.parent, Path(__file__).parent  # where its headers may lie
+    headers = [file for folder in folders for file in sorted(folder.glob("*.cuh"))]
+    texts = [file.read_text() for file in (source, *headers)]
     key = json.dumps([texts, list(names), options, nvrtc.nvrtcVersion()[1:]])
     cache = CheckedCache(hashlib.sha256(key.encode()).hexdigest())
     binary_file, symbols_file = cache.get_file("kernels.cubin"), cache.get_file("symbols.json")
     if binary_file and symbols_file:
         return Path(binary_file).read_bytes(), json.loads(Path(symbols_file).read_bytes())
-    binary, symbols = _compile(source, names, [*options, f"-I{source.parent}"])
+    binary, symbols = _compile(source, names, [*options, *(f"-I{folder}" for folder in folders)])
     cache.put(binary, "kernels.cubin")
     cache.put(json.dumps(symbols), "symbols.json")
     return binary, symbols

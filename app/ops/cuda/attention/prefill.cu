@@ -4,7 +4,7 @@
 // producer warp takes jobs and copies their pages into a ring in shared memory. Each consumer, a
 // warp group, has 64 of a job's rows, so a page is read once for all of them.
 
-#include "hopper.cuh"
+#include "prefill.cuh"
 
 constexpr int PAGE = 64, SEGMENT = 512, HEADER = 4, JOB_FIELDS = 6;  // as in plan.py
 constexpr int TILE = 64;  // rows of a consumer

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...base import Heads, Scoring
 from ..chip import Chip
-from ..nvrtc import Kernel, compile_cached, load_kernels, tensor_map
+from ..nvrtc import Kernel, compile_cached, load_kernels, tensor_map, type_name
 from .plan import PAGE, TILE
 
 _SHARED_MEMORY, _WARP_GROUP = 227 * 1024, 128
@@ -97,5 +97,4 @@ def _kernel(heads: Heads, dtype: torch.dtype) -> Kernel:
 def _build(heads: Heads, dtype: torch.dtype) -> tuple[Path, list[str], dict[str, str]]:
     sizes = heads.dim, heads.kv, heads.group, *_VARIANTS[heads.dim]
     name = f"prefill_attention<{', '.join(map(str, sizes))}>"
-    strings = {"TYPE": "bf16" if dtype == torch.bfloat16 else "f16"}
-    return Path(__file__).with_name("prefill.cu"), [name], strings
+    return Path(__file__).with_name("prefill.cu"), [name], {"TYPE": type_name(dtype)}

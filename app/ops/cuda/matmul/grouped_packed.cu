@@ -46,7 +46,7 @@ __device__ void list_loads(const Plan& plan, const int* counts, Load* loads) {
 template <class T, class Do>
 __device__ void for_each_job(const Plan& plan, const Load* loads, const int* pairs, Do work_on) {
     const int columns = (plan.height + T::LINES - 1) / T::LINES;
-    const int jobs = __shfl_sync(~0u, loads[plan.experts].tiles_end * columns, 0);
+    const int jobs = uniform(loads[plan.experts].tiles_end * columns);
     int expert = 0;
 #pragma unroll 1
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
@@ -149,14 +149,14 @@ __device__ void multiply_tile(const Plan& plan, Stages<T>& ring, Job job, const 
         for (int at = 0; at < T::ROWS / 8; ++at) {
             const float* four = sums + 4 * at;
             const float low = swiglu(plan, four[0], four[2]), high = swiglu(plan, four[1], four[3]);
-            const u32 bits = transposed(narrow(low, high));
+            const u32 bits = transposed(pack(low, high));
             if (targets[at] >= 0) reinterpret_cast<u32*>(start(at))[lane % 4] = bits;
         }
     } else {
 #pragma unroll
         for (int at = 0; at < T::ROWS / 8; ++at) {
-            const u32 first = narrow(sums[4 * at], sums[4 * at + 1]);
-            const u32 second = narrow(sums[4 * at + 2], sums[4 * at + 3]);
+            const u32 first = pack(sums[4 * at], sums[4 * at + 1]);
+            const u32 second = pack(sums[4 * at + 2], sums[4 * at + 3]);
             const uint2 bits{transposed(first), transposed(second)};
             if (targets[at] >= 0) reinterpret_cast<uint2*>(start(at))[lane % 4] = bits;
         }
@@ -172,13 +172,12 @@ __global__ void __launch_bounds__(32 * T::WARPS + 128, 1) grouped_packed_matmul(
     // Each thread that gathers arrives once, and one of them again for W.
     Stages<T> ring = open_stages<T>(plan.stages, 128 + 1);
     Load* loads = &in_shared<Load>(ring.start + BARRIER_BYTES + plan.stages * T::STAGE_BYTES);
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    await_inputs();
     list_loads<T>(plan, counts, loads);
-    // The shuffle shows the compiler that whole warps branch.
-    if (__shfl_sync(~0u, threadIdx.x / 32, 0) >= T::WARPS) {
+    if (u32(uniform(threadIdx.x / 32)) >= T::WARPS) {
         for_each_job<T>(plan, loads, pairs,
                         [&](Job job) { gather<T>(plan, ring, job, x, cells, factors); });
-        asm volatile("cp.async.wait_all;" ::: "memory");
+        await_copies();
     } else {
         for_each_job<T>(plan, loads, pairs,
                         [&](Job job) { multiply_tile<T>(plan, ring, job, bias, y); });

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nvrtc import tensor_map
+from ..nvrtc import tensor_map, type_name
 
 PANEL = 64  # inputs in a line of shared memory
 GROUP = 8  # lines of a packed matrix that are copied together
@@ -13,7 +13,7 @@ GROUP = 8  # lines of a packed matrix that are copied together
 
 def macros(dtype: torch.dtype, unpack_ptx: str = "") -> dict[str, str]:
     return {
-        "TYPE": "bf16" if dtype == torch.bfloat16 else "f16",
+        "TYPE": type_name(dtype),
         "UNPACK": unpack_ptx.replace("%", "%%").replace("$", "%").replace("\n", " "),
     }
 

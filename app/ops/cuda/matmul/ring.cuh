@@ -1,15 +1,11 @@
-// What the streamed matmuls share. TYPE is "bf16" or "f16".
+// What the streamed matmuls share.
 //
 // One thread copies pieces of W and x into a ring in shared memory, and other warps multiply them.
 // The copies of W start before the kernel that writes x has ended, which Triton cannot express.
 
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
+#include "hopper.cuh"
 
 constexpr int LINE_BYTES = 128;  // of shared memory: a chunk of 64 inputs from a row of W or x
-
-struct __align__(64) TensorMap { u64 opaque[16]; };
 
 struct Layout {
     int rows, width;  // of y
@@ -67,11 +63,7 @@ __device__ Ring open_ring(const Layout& layout) {
     return ring;
 }
 
-__device__ void await_lap(u32 barrier, int lap) {
-    asm volatile("{ .reg .pred done; AGAIN:"
-                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
-                 :: "r"(barrier), "r"(lap & 1) : "memory");
-}
+__device__ void await_lap(u32 barrier, int lap) { await_phase(barrier, lap & 1); }
 
 __device__ void release(u32 barrier) {
     if (threadIdx.x % 32 == 0)
@@ -102,13 +94,12 @@ __device__ void feed(const TensorMap& x, Ring ring, CopyWeights copy_weights) {
         for (int step = 0; step < layout.steps; ++step, ring.advance()) {
             const u32 filled = ring.filled(ring.slot);
             if (ring.lap) await_lap(ring.emptied(ring.slot), ring.lap - 1);
-            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                         :: "r"(filled), "r"(layout.filled_bytes) : "memory");
+            expect_bytes(filled, layout.filled_bytes);
             copy_weights(first, step, ring.weights(ring.slot), filled, read_once);
             if (++begun > layout.head_start) {
                 copy_values(step, ring.slot);
             } else if (begun == layout.head_start) {
-                asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+                await_inputs();
                 for (int at = 0; at < layout.head_start; ++at) copy_values(at, at);
             }
         }
@@ -119,8 +110,7 @@ __device__ void feed(const TensorMap& x, Ring ring, CopyWeights copy_weights) {
 template <class CopyWeights>
 __device__ bool feeds(const TensorMap& x, const Ring& ring, CopyWeights copy_weights) {
     const int feeder = blockDim.x - 32;
-    // The shuffle shows the compiler that whole warps branch.
-    if (__shfl_sync(~0u, threadIdx.x, 0) != feeder) return false;
+    if (uniform(threadIdx.x) != feeder) return false;
     if (threadIdx.x == feeder) feed(x, ring, copy_weights);
     return true;
 }

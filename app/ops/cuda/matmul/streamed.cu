@@ -25,7 +25,7 @@ __device__ void add_tile(float (&sums)[SUMS], Ring& ring) {
     for (int step = 0; step < layout.steps; ++step, ring.advance()) {
         u64 weights = describe(ring.weights(ring.slot)), values = describe(ring.values(ring.slot));
         await_lap(ring.filled(ring.slot), ring.lap);
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        begin_sums();
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; ++chunk) {
 #pragma unroll
@@ -33,14 +33,12 @@ __device__ void add_tile(float (&sums)[SUMS], Ring& ring) {
                 multiply(sums, weights + at, values + at);
             weights += layout.lines * LINE_BYTES / 16, values += layout.rows * LINE_BYTES / 16;
         }
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        commit_sums();
+        await_sums<1>();
         if (step) release(previous);
         previous = ring.emptied(ring.slot);
     }
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (float& sum : sums) asm volatile("" : "+f"(sum) :: "memory");  // not to be read sooner
+    await_sums<0>(sums);
     release(previous);
 }
 

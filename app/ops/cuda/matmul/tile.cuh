@@ -31,10 +31,7 @@ struct Stages {
     __device__ u32 emptied() const { return filled() + 8; }
     __device__ void await_filled() const { await_lap(filled(), lap); }
     __device__ void await_emptied() const { await_lap(emptied(), lap ^ 1); }
-    __device__ void expect(int bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                     :: "r"(filled()), "r"(bytes) : "memory");
-    }
+    __device__ void expect(int bytes) const { expect_bytes(filled(), bytes); }
     __device__ void advance() {
         if (++slot == count) slot = 0, lap ^= 1;
     }
@@ -93,7 +90,7 @@ __device__ void sum_segment(float (&sums)[T::SUMS], Stages<T>& ring, int segment
         const u64 values = describe(stage);
 #pragma unroll
         for (int cell = 0; cell < 4; ++cell) {
-            asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+            await_sums<1>();
             if (cell == 1 && chunk != segment) release(previous);
             Words<4> weights[2];
 #pragma unroll
@@ -101,32 +98,23 @@ __device__ void sum_segment(float (&sums)[T::SUMS], Stages<T>& ring, int segment
                 weights[half] = unpack(cells[half][0].at[cell], cells[half][T::WORDS - 1].at[cell],
                                        factors[half].at[cell * T::RUNS / 4]);
             const int offset = (cell / 2 * T::PANEL_BYTES + cell % 2 * 64) / 16;
-            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            begin_sums();
             multiply(sums, weights, 0, values + offset, cell || chunk != segment);
             multiply(sums, weights, 2, values + offset + 2, true);
-            asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+            commit_sums();
         }
         previous = ring.emptied();
         ring.advance();
     } while ((chunk += segments) < chunks);
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (float& sum : sums) asm volatile("" : "+f"(sum) :: "memory");  // not to be read sooner
+    await_sums<0>(sums);
     release(previous);
 }
 
 // The instructions of Triton's `tl.sigmoid`.
 __device__ float sigmoid(float value) {
-    float power, result;
+    float power;
     asm("ex2.approx.f32 %0, %1;" : "=f"(power) : "f"(value * -1.4426950408889634f));
-    asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(1.0f), "f"(power + 1.0f));
-    return result;
-}
-
-__device__ u32 narrow(float low, float high) {
-    u32 bits;
-    asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    return bits;
+    return divide(1.0f, power + 1.0f);
 }
 
 // From a line and two rows in each thread, to a row and two lines.

@@ -77,11 +77,11 @@ struct Output {
     }
 
     __device__ void store(int row, float4 sums) const {
-        const u32 first = narrow(sums.x + biases[0], sums.y + biases[0]);
-        const u32 second = narrow(sums.z + biases[1], sums.w + biases[1]);
+        const u32 first = pack(sums.x + biases[0], sums.y + biases[0]);
+        const u32 second = pack(sums.z + biases[1], sums.w + biases[1]);
         if (GATED) {
             const float low = silu(first) * widen(second);
-            const u32 pair = transposed(narrow(low, silu(first >> 16) * widen(second >> 16)));
+            const u32 pair = transposed(pack(low, silu(first >> 16) * widen(second >> 16)));
             if (row < rows_left) *reinterpret_cast<u32*>(target + row * width) = pair;
         } else {
             const uint2 four{transposed(first), transposed(second)};
@@ -161,11 +161,9 @@ __global__ void __launch_bounds__(Budget<T>::THREADS, 1) tiled_packed_matmul(
     Stages<T> ring = open_stages<T>(plan.stages, 2);
     __syncthreads();
 
-    // The shuffle shows the compiler that whole warps branch.
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const int warp = uniform(threadIdx.x / 32);
     if (warp >= T::WARPS) {
-        if constexpr (B::LENDS)
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(B::FEEDING));
+        if constexpr (B::LENDS) lower_registers<B::FEEDING>();
         u64 policy;
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
         if (threadIdx.x == 32 * T::WARPS) {  // W does not wait for the kernel that writes x
@@ -178,7 +176,7 @@ __global__ void __launch_bounds__(Budget<T>::THREADS, 1) tiled_packed_matmul(
             });
         } else if (threadIdx.x == 32 * T::WARPS + 32) {
             asm volatile("prefetch.tensormap [%0];" :: "l"(&x));
-            asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+            await_inputs();
             const int bytes = 2 * plan.tile_rows * LINE_BYTES;
             fill(plan, ring, bytes, [&](Work work, int chunk, u32 to, u32 barrier) {
                 copy(x, work.row, 2 * chunk, to, barrier, policy);
@@ -186,8 +184,7 @@ __global__ void __launch_bounds__(Budget<T>::THREADS, 1) tiled_packed_matmul(
             });
         }
     } else {
-        if constexpr (B::LENDS)
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(B::MULTIPLYING));
+        if constexpr (B::LENDS) raise_registers<B::MULTIPLYING>();
         const int line = warp * 16;
         const int lines[2] = {line + own_line(0, plan.gated), line + own_line(1, plan.gated)};
         const Meetings meetings{parts, arrivals};

@@ -1,16 +1,8 @@
-// The instructions of Hopper that prefill.cu needs and C++ has no words for.
-// TYPE is "bf16" or "f16".
+// The instructions that only prefill.cu needs.
 
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
-
-struct __align__(64) TensorMap { u64 opaque[16]; };
+#include "hopper.cuh"
 
 __device__ u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
-
-// Shows the compiler that a warp's lanes agree, so that it can use uniform registers.
-__device__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 __device__ u32 read_lane() {
     u32 lane;
@@ -19,21 +11,7 @@ __device__ u32 read_lane() {
     return lane;
 }
 
-template <int COUNT>
-__device__ void lower_registers() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
-}
-
-template <int COUNT>
-__device__ void raise_registers() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
-}
-
 // Barriers
-
-__device__ void await_inputs() {
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
 
 // The copy engine and the tensor cores see what this thread has written to shared memory.
 __device__ void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -43,11 +21,7 @@ __device__ void open_barrier(u64* barrier, int arrivals) {
                  :: "r"(address(barrier)), "r"(arrivals) : "memory");
 }
 
-__device__ void await_phase(u64* barrier, int parity) {
-    asm volatile("{ .reg .pred done; AGAIN:"
-                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
-                 :: "r"(address(barrier)), "r"(parity) : "memory");
-}
+__device__ void await_phase(u64* barrier, int parity) { await_phase(address(barrier), parity); }
 
 // Once for the whole warp.
 __device__ void arrive(u64* barrier) {
@@ -85,12 +59,7 @@ __device__ void start_copy(uint4& to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address(&to)), "l"(from));
 }
 
-__device__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // Matmuls
-
-__device__ void begin_sums() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ void commit_sums() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // It waits for nothing new. The text differs so that the compiler cannot hoist a wait out of two
 // branches, to before the work that should overlap it.
@@ -140,37 +109,10 @@ __device__ void add_values(float* total, const u32* weights, u64 values, int kee
                      : FOUR("r", weights), "l"(values), "r"(keep));
 }
 
-// The compiler does not know when wgmma uses its registers. This keeps other uses on their side.
-__device__ void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
-__device__ void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
-
-template <class Value, int COUNT>
-__device__ void pin(Value (&values)[COUNT]) {
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) pin(values[at]);
-}
-
-template <int PENDING, int COUNT>
-__device__ void await_sums(float (&sums)[COUNT]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
-    pin(sums);
-}
-
 // Arithmetic
 
-// These two are Triton's exp2 and division.
+// Triton's exp2.
 __device__ float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
-}
-
-__device__ float divide(float x, float by) {
-    asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(by));
-    return x;
-}
-
-__device__ u32 pack(float low, float high) {
-    u32 pair;
-    asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
 }
