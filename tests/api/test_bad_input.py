@@ -4,8 +4,11 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pydantic
 import pytest
 
+from tailrace.api.admin.operations import UpdateWeights, WakeUp
+from tailrace.api.openai.chat import ChatRequest
 from tests.support import tiny
 
 BAD_FIELDS = [
@@ -94,6 +97,21 @@ def test_a_bad_field_is_named(tiny_server, fields, param, stream):
 )
 def test_a_bad_body_is_explained(tiny_server, content, cause):
     assert cause in refusal(post(tiny_server, content))["message"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "body"),
+    [
+        (WakeUp, {"tags": ["x"] * 9}),
+        (UpdateWeights, {"update_info": {"names": ["a"], "dtype_names": [], "shapes": [[-1] * 9]}}),
+        (ChatRequest, {"messages": [{"role": "assistant", "tool_calls": [1] * 9}]}),
+    ],
+)
+def test_a_list_of_bad_items_makes_one_error(schema, body):
+    """One for each of two million took 2.5 GB."""
+    with pytest.raises(pydantic.ValidationError) as raised:
+        schema.model_validate(body)
+    assert raised.value.error_count() == 1
 
 
 def test_the_deepest_json_allowed_is_served(tiny_server):

@@ -36,7 +36,7 @@ class Text(Schema):
     text: str
 
 
-_Texts = Annotated[list[Text], Field(fail_fast=True)]
+_Texts = list[Text]
 Texts = Annotated[_Texts, or_text(_Texts, _text_block)]
 
 
@@ -101,9 +101,8 @@ _Readable = (
     | Annotated[SearchResult, Tag("search_result")]
     | Annotated[ToolReference, Tag("tool_reference")]
 )
-_Results = Annotated[
-    list[Annotated[_Readable, by_type(lambda kind, _: kind, f"a block: {', '.join(_READABLE)}")]],
-    Field(fail_fast=True),
+_Results = list[
+    Annotated[_Readable, by_type(lambda kind, _: kind, f"a block: {', '.join(_READABLE)}")]
 ]
 
 
@@ -194,5 +193,5 @@ Block = Annotated[
     | Annotated[Foreign, Tag("foreign")],
     by_type(_tag, "a block: text, thinking, tool_use, tool_result, document or search_result"),
 ]
-_Blocks = Annotated[list[Block], Field(fail_fast=True)]
+_Blocks = list[Block]
 Blocks = Annotated[_Blocks, or_text(_Blocks, _text_block)]

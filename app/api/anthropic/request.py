@@ -72,13 +72,13 @@ class ContextEdit(Schema):
 
 
 class ContextManagement(Schema):
-    edits: list[ContextEdit] = Field(default_factory=list, max_length=1, fail_fast=True)
+    edits: list[ContextEdit] = Field(default_factory=list, max_length=1)
 
 
 class CountRequest(AgentFields):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Texts = Field(default_factory=list)
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: ThinkingConfig = Field(default_factory=ThinkingConfig)
     output_config: OutputConfig = Field(default_factory=OutputConfig)

@@ -16,7 +16,7 @@ class Tool(Schema):
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
-    input_examples: list[Json] = Field(default_factory=list, fail_fast=True)
+    input_examples: list[Json] = Field(default_factory=list)
     strict: bool = False
     defer_loading: bool = False
 

@@ -8,6 +8,7 @@ from fastapi import Request
 from pydantic import (
     BaseModel,
     ConfigDict,
+    GetCoreSchemaHandler,
     TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -36,6 +37,17 @@ _HARMLESS = {
 }
 
 
+def _fail_fast(schema: object) -> None:
+    """Every list stops at its first bad item. An error for each of millions takes gigabytes."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _fail_fast(part)
+
+
 class Schema(BaseModel):
     """Unknown fields are ignored, and null means the default."""
 
@@ -43,6 +55,14 @@ class Schema(BaseModel):
 
     # Fields of other servers that would change the answer, so ignoring them would mislead.
     unsupported: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler
+    ) -> pydantic_core.CoreSchema:
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -24,10 +24,7 @@ _MAX_PROMPT_TOKENS = 2**22
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[
-        str
-        | TokenIds
-        | Annotated[list[str], Field(fail_fast=True)]
-        | Annotated[list[TokenIds], Field(fail_fast=True)],
+        str | TokenIds | list[str] | list[TokenIds],
         expecting("a string, a list of strings, a list of token ids, or a list of such lists"),
     ]
     suffix: str | None = None

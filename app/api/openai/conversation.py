@@ -65,14 +65,14 @@ class ToolCall(Schema):
 class Message(Schema):
     role: Role
     content: Annotated[
-        str | Annotated[list[_Part], Field(fail_fast=True)] | None,
+        str | list[_Part] | None,
         expecting("a string or a list of text and image_url parts"),
     ] = None
     refusal: str | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
     unsupported = ("audio", "function_call")
@@ -129,7 +129,7 @@ class NamedTool(Schema):
 
 class ToolSubset(Schema):
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS)]
 
 
 class AllowedTools(Schema):
@@ -138,10 +138,8 @@ class AllowedTools(Schema):
 
 
 class ConversationFields(Schema):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(
-        default_factory=list
-    )
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | NamedTool | AllowedTools,
         expecting(

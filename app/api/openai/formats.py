@@ -89,7 +89,7 @@ class ResponseFormat(Schema):
 class StructuredOutputs(Schema):
     json_schema: JsonOrText | None = Field(None, alias="json")
     regex: Annotated[str, Field(min_length=1)] | None = None
-    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
 
     unsupported = (
         "disable_additional_properties",

@@ -17,15 +17,13 @@ from ..http.body import Schema
 from .envelope import Envelope, StreamOptions
 from .formats import ResponseFormat, StructuredOutputs
 
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+TokenIds = list[StrictInt]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-_Stops = Annotated[
-    list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)
-]
+_Stops = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS)]
 StopStrings = Annotated[
     _Stops,
     BeforeValidator(
@@ -75,7 +73,7 @@ class SamplingFields(Schema):
     ] = Field(default_factory=dict)
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=2**19)] | None = None
     bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=256)]] = Field(
-        default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True
+        default_factory=list, max_length=MAX_BAD_WORDS
     )
 
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)

@@ -48,7 +48,7 @@ _Part = Annotated[
         "a part of type input_text, input_image, output_text or refusal",
     ),
 ]
-_Parts = Annotated[list[_Part], Field(fail_fast=True)]
+_Parts = list[_Part]
 Parts = Annotated[_Parts, or_text(_Parts, lambda text: {"text": text})]
 
 
@@ -191,7 +191,7 @@ Item = Annotated[
     | Annotated[Foreign, Tag("foreign")],
     by_type(_tag, "a message, reasoning, a tool's call or output, or an item_reference"),
 ]
-Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES)]
 
 
 @dataclass

@@ -86,7 +86,7 @@ class ResponseRequest(AgentFields):
     text: TextConfig = Field(default_factory=TextConfig)
     max_output_tokens: Annotated[int, Field(ge=0)] | None = None
     stop: StopStrings = Field(default_factory=list)
-    include: list[str] = Field(default_factory=list, fail_fast=True)
+    include: list[str] = Field(default_factory=list)
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
     unsupported = (

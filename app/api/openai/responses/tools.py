@@ -92,7 +92,7 @@ class Namespace(Schema):
     description: str | None = None
     tools: Annotated[
         list[Annotated[_Callable, by_type(_tag, "a function or a custom tool")]],
-        Field(max_length=MAX_TOOLS, fail_fast=True),
+        Field(max_length=MAX_TOOLS),
     ]
 
 
@@ -103,7 +103,7 @@ Tool = Annotated[
     | Annotated[Hosted, Tag("hosted")],
     by_type(_tag, "a tool of type function, custom or namespace"),
 ]
-Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS)]
 
 
 def full_name(namespace: str | None, name: str) -> str:
@@ -165,7 +165,7 @@ class ChosenTool(Schema):
 class AllowedTools(Schema):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[ChosenTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+    tools: Annotated[list[ChosenTool], Field(max_length=MAX_TOOLS)]
 
 
 ToolChoice = Annotated[
