@@ -1,6 +1,7 @@
 """Makes a conversation's images ready for the model, or leaves them out if it reads only text."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,15 +11,37 @@ from ..errors import RequestError
 from ..generation.prompts import too_long
 from ..generation.service import Service
 from ..media import files, urls
-from ..media.limits import MAX_REQUEST_PIXELS, MAX_RESIZED_PIXELS, BadImage, ByteBudget
+from ..media.limits import MAX_PIXELS, MAX_REQUEST_PIXELS, MAX_RESIZED_PIXELS, BadImage, ByteBudget
 from ..vision.processor import ImageProcessor, PreparedImage
 from .content import Image, join_parts, split_parts
 from .conversation import Conversation, Message
 
 _AT_ONCE = 4
-# Few threads bound the memory of decoded files, and leave the default pool to text.
-_decoders = ThreadPoolExecutor(_AT_ONCE, "images")
+_decoders = ThreadPoolExecutor(_AT_ONCE, "images")  # the default pool is left to text
 _NOTE = "[The image is left out: this model reads only text.]"
+
+
+class _DecodedPixels:
+    """All threads together hold no more of them than one image may have."""
+
+    def __init__(self) -> None:
+        self._free, self._changed = MAX_PIXELS, threading.Condition()
+        self._first = threading.Lock()  # or small images would pass a large one for ever
+
+    @contextmanager
+    def held(self, count: int) -> Iterator[None]:
+        with self._first, self._changed:
+            self._changed.wait_for(lambda: self._free >= count)
+            self._free -= count
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += count
+                self._changed.notify()
+
+
+_decoded = _DecodedPixels()
 
 
 def without_images(service: Service, conversation: Conversation) -> Conversation:
@@ -87,7 +110,8 @@ async def prepare_images(
 
 def _prepare(processor: ImageProcessor, file: bytes) -> PreparedImage:
     try:
-        return processor.prepare(files.decode(file))
+        with _decoded.held(files.count_pixels(file)):
+            return processor.prepare(files.decode(file))
     except RequestError as error:
         raise BadImage(str(error)[0].lower() + str(error)[1:].rstrip(".")) from None
 
