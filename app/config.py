@@ -203,7 +203,9 @@ class EngineSettings(Settings):
     @property
     def max_images(self) -> int:
         """In one request. At 0, no vision tower is loaded."""
-        limits = _media_limits(self.limit_mm_per_prompt or "{}")
+        limits = media_limits(self.limit_mm_per_prompt or "{}")
+        if limits.get("video") or limits.get("audio"):
+            raise StartupError("Tailrace lacks what --limit-mm-per-prompt needs: audio and video.")
         return 0 if self.language_model_only else limits.get("image", _MAX_IMAGES)
 
     @property
@@ -228,7 +230,7 @@ class _MediaLimit(msgspec.Struct):
     count: _Count  # vLLM's other keys only size its profiling
 
 
-def _media_limits(given: str) -> dict[str, int]:
+def media_limits(given: str) -> dict[str, int]:
     """From vLLM's JSON object, or its older form, image=4,video=0."""
     if "{" not in given:
         given = "{" + re.sub(r"(\w+)=", r'"\1":', given) + "}"
@@ -239,10 +241,7 @@ def _media_limits(given: str) -> dict[str, int]:
         raise StartupError(
             f'--limit-mm-per-prompt takes an object such as {{"image": 4}} ({error}).'
         ) from None
-    limits: dict[str, int] = {k: n if isinstance(n, int) else n.count for k, n in parsed.items()}
-    if limits.get("video") or limits.get("audio"):
-        raise StartupError("--limit-mm-per-prompt asks for video or audio, which Tailrace lacks.")
-    return limits
+    return {kind: n if isinstance(n, int) else n.count for kind, n in parsed.items()}
 
 
 class _LoraModule(msgspec.Struct):

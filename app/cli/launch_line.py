@@ -18,7 +18,7 @@ from typer.core import TyperCommand, TyperOption
 
 from .. import logs
 from ..errors import StartupError
-from .peer_flags import ALIASES, ARITIES, RULES, Missing, as_object
+from .peer_flags import ALIASES, ARITIES, Missing, as_object, translate
 
 log = logging.getLogger(__name__)
 
@@ -167,9 +167,7 @@ class LaunchLine:
         for name, value in flags.items():
             spelling = self._spellings.get(name, name)
             try:
-                ours = {name: value}
-                if name in RULES:
-                    ours = {} if name in already_so else RULES[name](value)
+                ours = {} if name in already_so else translate(name, value, flags.get(_MODEL))
             except Missing as feature:
                 self.missing.setdefault(str(feature), []).append(spelling)
                 continue

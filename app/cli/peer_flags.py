@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from ..config import CacheDtype, Quantization, flag_name
+from ..config import CacheDtype, Quantization, flag_name, media_limits
 from ..errors import StartupError
 from ..protocol import MAX_TOP_LOGPROBS, NGRAM
 
@@ -105,14 +105,14 @@ def _speculate(value: str) -> dict[str, Any]:
     return {"--speculate": NGRAM} if int(value) else {}
 
 
-def _speculative_config(value: Any) -> dict[str, Any]:
+def _speculative_config(value: Any, served: str | None = None) -> dict[str, Any]:
     """Its other keys only tune the drafts, which never change the output."""
     config = as_object(value)
     method, model = config.get("method"), config.get("model")
     if {method, model} & {NGRAM, "[ngram]", "ngram_gpu"}:
         return {"--speculate": NGRAM}
     if re.fullmatch(r"(\w+_)?mtp", method or ""):
-        if model:
+        if model and model != served:
             raise Missing("prediction layers from another checkpoint; leave the model out")
         return {"--speculate": "mtp"}
     if method not in (None, "draft_model", "eagle", "eagle3"):  # the worker knows a head's kind
@@ -122,6 +122,13 @@ def _speculative_config(value: Any) -> dict[str, Any]:
     if config.keys() & {"revision", "quantization"}:
         raise Missing("a draft model's own revision or quantization")
     return {"--speculate": model}
+
+
+def _media_limits(value: Any) -> dict[str, Any]:
+    limits = media_limits(value if isinstance(value, str) else json.dumps(value))
+    if limits.get("video") or limits.get("audio"):
+        raise Missing("audio and video")
+    return {"--limit-mm-per-prompt": value}
 
 
 def _lora_adapters(value: str) -> dict[str, Any]:
@@ -139,6 +146,13 @@ def _otlp(endpoint: str) -> dict[str, Any]:
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": url,
         "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": protocol,
     }
+
+
+def translate(name: str, value: Any, model: str | None) -> dict[str, Any]:
+    """A flag as our own flags and variables, on a line that serves `model`."""
+    if name == "--speculative-config":
+        return _speculative_config(value, model)
+    return RULES[name](value) if name in RULES else {name: value}
 
 
 def engine_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -225,6 +239,7 @@ _TABLE: dict[str, Rule] = {
         "--served-model-name": names[0],
         **({"--model-alias": names[1:]} if names[1:] else {}),
     },
+    "--limit-mm-per-prompt=": _media_limits,
     "--lora-adapters=": _lora_adapters,
     "--speculate=": _speculate,
     "--speculative-config=": _speculative_config,
@@ -266,7 +281,8 @@ _TABLE: dict[str, Rule] = {
     --validation-workers= --waiting-served-ratio= --max-waiting-tokens= --shard-uds-path=
     --master-addr= --master-port= --disable-custom-kernels --enable-prefill-logprobs
     --usage-stats= --env --max-cpu-loras= --fully-sharded-loras
-    --lora-extra-vocab-size= --specialize-active-lora
+    --lora-extra-vocab-size= --specialize-active-lora --reasoning-config= --additional-config=
+    --mamba-ssu-algorithm= --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds=
     """: _no_effect,
     # Missing, except for the values listed. LaunchLine accepts the first on one rank, the second
     # on several, and the next two beside --enable-admin, which no other flag may imply.
