@@ -6,6 +6,8 @@ import os
 import re
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -261,9 +263,11 @@ def test_probabilities_by_touch_and_keyboard(page, tiny_server):
         assert figure() == pytest.approx(wanted[at], rel=0.05)
 
 
-def test_the_page_follows_a_restart_a_stop_and_a_new_model(page, tiny_folder):
+def test_the_page_follows_a_restart_a_stop_and_a_new_model(page, tiny_folder, tmp_path):
     alert, port = page.get_by_role("alert"), free_port()
-    with Server(tiny_folder, "--port", port, "--served-model-name", "first") as server:
+    paths = [str(Path(__file__).parents[1] / "reliability/faults"), *sys.path]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": str(tmp_path)}
+    with Server(tiny_folder, "--port", port, "--served-model-name", "first", env=env) as server:
         page.goto(server.url)
         expect(page.locator("#model")).to_have_text("first")
         page.get_by_label("Max tokens").fill("5")
@@ -271,8 +275,10 @@ def test_the_page_follows_a_restart_a_stop_and_a_new_model(page, tiny_folder):
         [worker] = server.workers
         worker.suspend()
         send(page, "Hi")
+        (held := tmp_path / "held").touch()  # or the restart may fall between two polls
         worker.kill()
         expect(alert).to_contain_text("restarting")
+        held.unlink()
         assert (
             finished_text(page) == "Hi" + server.choice(prompt="Hi", max_tokens=5, seed=3)["text"]
         )

@@ -2,7 +2,7 @@
 
 import { ConnectionError, fetchJson } from "./client.js";
 
-const POLL_MS = 700; // a small model's workers restart in about a second
+const POLL_MS = 700; // a restart that is quicker than this needs no notice
 const PATIENCE_MS = 15000;
 
 /** Other errors say nothing of the server's health: a proxy may hide a route. */
