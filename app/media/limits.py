@@ -1,7 +1,7 @@
 """The limits on images."""
 
 MAX_BYTES = 20 * 2**20
-MAX_PIXELS = 2**26
+MAX_PIXELS = 8192 * 6144  # a phone's 50 megapixels. Decoding one takes 400 MB
 MAX_REQUEST_BYTES = 64 * 2**20
 MAX_REQUEST_PIXELS = 2**29
 MAX_RESIZED_PIXELS = 2**27  # of a request, as the model sees them

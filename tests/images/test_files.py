@@ -72,8 +72,15 @@ def test_other_formats_are_refused(file):
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [8193, 10_000, 100_000])
+@pytest.mark.parametrize("side", [7095, 10_000, 100_000])
 def test_too_many_pixels_are_refused_by_the_header(side):
-    assert files.count_pixels(claiming(8192, 8192)) == 8192**2
-    with pytest.raises(BadImage, match="limit is 67,108,864 pixels"):
+    assert files.count_pixels(claiming(8192, 6144)) == 8192 * 6144
+    with pytest.raises(BadImage, match="limit is 50,331,648 pixels"):
         files.count_pixels(claiming(side, side))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_strips_change_no_pixel(name, monkeypatch):
+    whole = files.decode(CASES[name][0]).tobytes()
+    monkeypatch.setattr(files, "_STRIP_PIXELS", 500)
+    assert files.decode(CASES[name][0]).tobytes() == whole

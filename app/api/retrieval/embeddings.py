@@ -18,7 +18,7 @@ from .schemas import PoolingRequest, Texts, list_reply
 
 class EmbeddingRequest(PoolingRequest):
     input: Annotated[
-        str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)],
+        str | Texts | TokenIds | list[TokenIds],
         expecting("a string, a list of strings, a list of token ids, or a list of such lists"),
     ]
     encoding_format: Literal["float", "base64"] = "float"

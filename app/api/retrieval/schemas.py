@@ -14,7 +14,7 @@ from ..http.body import Json, Schema
 from ..http.request_log import new_id
 from ..openai.schemas import KeptTokens, Salt, Side
 
-Texts = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+Texts = Annotated[list[str], Field(min_length=1)]
 
 
 class PoolingRequest(Schema):

@@ -104,7 +104,7 @@ class Document(Schema):
 class RerankRequest(PairsRequest):
     query: str
     documents: Annotated[
-        str | Annotated[list[str | Document], Field(min_length=1, fail_fast=True)],
+        str | Annotated[list[str | Document], Field(min_length=1)],
         expecting("a list of at least one string, or of objects with a text"),
     ]
     top_n: Count = 0  # 0 for all
