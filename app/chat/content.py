@@ -1,11 +1,14 @@
 """Images in a message. Its text holds a mark for each, so joining messages keeps their places."""
 
+import itertools
 import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 _MARK = re.compile(r"tailrace0image[0-9a-f]{32}")
+# No text can forge a mark. A secret for each would cost a system call, on the event loop.
+_SECRET, _numbers = secrets.token_hex(10), itertools.count()
 
 
 @dataclass(eq=False, slots=True)
@@ -15,7 +18,7 @@ class Image:
     # An agent sends its history again with every turn, so a model that reads only text gets a
     # note in place of such an image. A refusal would never end.
     may_be_left_out: bool = False
-    mark: str = field(default_factory=lambda: f"tailrace0image{secrets.token_hex(16)}")
+    mark: str = field(default_factory=lambda: f"tailrace0image{_SECRET}{next(_numbers):012x}")
 
     # Kept once known, since a request may be counted several times before it runs.
     file: bytes | None = field(default=None, repr=False)

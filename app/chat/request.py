@@ -1,6 +1,7 @@
 """A conversation in, typed reply events out. Every chat API translates to and from this."""
 
 import asyncio
+import importlib
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
@@ -170,7 +171,9 @@ async def _render(
     model, max_len = _model_of(service), service.info.max_model_len
     prepared, marker = {}, ""
     if images := conversation.images:
-        from .images import prepare_images, without_images  # Pillow would slow every start
+        # Importing Pillow and aiohttp would slow every start, and here it would stall the loop.
+        await asyncio.to_thread(importlib.import_module, ".images", __package__)
+        from .images import prepare_images, without_images
 
         if processor := service.image_processor:
             prepared = await prepare_images(service, processor, images, only_count)
