@@ -129,7 +129,7 @@ class LaunchLine:
         """The flag's usual name, the keys after its dots, and false for a switch's --no- form."""
         head, *keys = given.split(".")
         spelling = head.replace("_", "-")
-        name = self._aliases.get(spelling, spelling)
+        name, *keys = *self._aliases.get(spelling, spelling).split("."), *keys
         if self._arities.get(switch := name.replace("--no-", "--", 1)) == _SWITCH:
             self._spellings[switch] = spelling
             return switch, keys, switch == name
