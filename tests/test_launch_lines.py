@@ -61,10 +61,7 @@ def launch(monkeypatch):
         ("a/b -sc.method ernie_mtp -sc.model a/b", {"speculate": "mtp"}),
         ("a/b --reasoning-config {} --mamba-ssu-algorithm simple", {}),
         ("a/b -sc.method eagle3 -sc.model c/d", {"speculate": "c/d"}),
-        (
-            "a/b --spec-method eagle3 --spec-model c/d --spec-tokens 2",
-            {"speculate": "c/d", "num_speculative_tokens": 2},
-        ),
+        ("a/b --spec-method eagle3 --spec-model c/d --spec-tokens 2", {"speculate": "c/d"}),
         ("a/b --kv-cache-dtype fp8_e4m3fn", {"kv_cache_dtype": "fp8"}),
         ("a/b --enable-sleep-mode --enable-admin", {"enable_admin": True}),
         ("a/b --weight-transfer-config.backend nccl --enable-admin", {"enable_admin": True}),

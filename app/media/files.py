@@ -15,7 +15,7 @@ _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, or half as many for WebP"
 _STRIP_PIXELS = 2**20
 
 # malloc would keep Pillow's smaller blocks after they are freed, for each thread that decodes.
-Image.core.set_block_size(2**26)
+Image.core.set_block_size(2**26)  # type: ignore[attr-defined]
 
 
 def count_pixels(data: bytes) -> int:

@@ -224,7 +224,7 @@ def test_a_lost_replica_ends_its_stream_with_an_error(cluster, http):
         worker.suspend()
     with http.stream("POST", "/v1/completions", json=STREAM) as reply:
         for worker in workers:
-            worker.parent().kill()
+            worker.parent().parent().kill()  # the replica, above the fork server
         error, done = read_events(reply)
     assert "replica that had this request was lost" in error["error"]["message"]
     assert done == "[DONE]"

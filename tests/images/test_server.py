@@ -138,7 +138,7 @@ def test_text_never_becomes_a_placeholder(smolvlm):
         ([part(saved(RED)[:100])], "image 1: the file is broken"),
         ([part("data:image/png;base64,A")], "not valid base64"),
         ([part(claiming(9000, 9000))], "it is 9,000 x 9,000"),
-        ([part(claiming(8000, 8000))] * 9, "pixels in all"),
+        ([part(claiming(7000, 7000))] * 11, "pixels in all"),
         ([part(RED)] * 21, "21 images, and --limit-mm-per-prompt allows 20"),
         ([part(RED)] * 20, "maximum context length is 1024"),
         ([part("data:video/mp4;base64,AAAA")], "video and audio are not supported"),
