@@ -12,6 +12,7 @@ import typer
 from . import logs
 from .cli.bench import bench
 from .cli.generate import generate, run_batch
+from .cli.interrupts import repeat_dropped_exits
 from .cli.launch_line import ServeCommand
 from .cli.quantize import quantize
 from .cli.serve import serve
@@ -49,6 +50,7 @@ def main() -> None:
         del os.environ["TAILRACE_PORT"]  # Kubernetes sets this for a service named tailrace
     gc.set_threshold(20_000)  # imports leave little garbage, and looking for it slows a start
     logs.configure("text")
+    repeat_dropped_exits()
     try:
         cli(prog_name="tailrace")
     except TailraceError as error:

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -72,3 +73,24 @@ def test_a_signal_during_start_up_is_quiet(tiny_folder, sent, status):
         assert "Traceback" not in front.communicate(timeout=60)[1]
     assert front.returncode == status
     assert is_gone(forker)
+
+
+SIGNAL_IN_A_FINALIZER = """
+import signal, sys, weakref
+from tailrace.main import main
+
+def signal_once_the_server_is_imported(event, details):
+    if event == "import" and details[0] == "fastapi":
+        weakref.finalize(set(), signal.raise_signal, {sent})
+
+sys.addaudithook(signal_once_the_server_is_imported)
+main()
+"""
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_that_lands_in_a_finalizer_is_not_lost(tiny_folder, sent, status):
+    program = SIGNAL_IN_A_FINALIZER.format(sent=int(sent))
+    command = [sys.executable, "-c", program, "serve", tiny_folder, "--port=0", "--device=cpu"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (status, False)
