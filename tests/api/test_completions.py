@@ -165,6 +165,13 @@ def test_continuous_usage_counts_up(tiny_server):
     assert seen == 16
 
 
+@pytest.mark.parametrize("max_tokens", [0, 30])
+def test_unicodes_other_line_breaks_do_not_cut_an_event(tiny_server, max_tokens):
+    prompt = "a\x85b\\\u2028c\u2029"
+    first, *_ = tiny_server.stream(prompt=prompt, echo=True, max_tokens=max_tokens, seed=0)
+    assert first["choices"][0]["text"].startswith(prompt)
+
+
 def test_the_openai_client_streams_real_text(smollm):
     body = {"model": smollm.name, "prompt": "The capital of France is", "temperature": 0}
     chunks = list(smollm.openai.completions.create(**body, stop=". P", stream=True))

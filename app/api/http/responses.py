@@ -50,7 +50,8 @@ class EventStream(Response):
                     last += data
                 else:
                     keep_alive.is_silent = False
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                    body = _escape_breaks(data)
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
         except TailraceError as error:
             drop_frames(error)
             last += dialect.error_event(error)
@@ -59,7 +60,16 @@ class EventStream(Response):
             last += dialect.error_event(InternalError())
         finally:
             keep_alive.stop()
-        await send({"type": "http.response.body", "body": last + dialect.stream_end})
+        last += dialect.stream_end
+        await send({"type": "http.response.body", "body": _escape_breaks(last)})
+
+
+def _escape_breaks(events: bytes) -> bytes:
+    """Some clients, such as httpx's `iter_lines`, also end a line at these, which JSON allows."""
+    if not events.isascii():
+        for character in "\x85\u2028\u2029":
+            events = events.replace(character.encode(), b"\\u%04x" % ord(character))
+    return events
 
 
 class _KeepAlive:
