@@ -54,22 +54,42 @@ def mixed_verdicts(server):
         kinds = "draft", "accepted"
         return [server.metric(f"spec_decode_num_{kind}_tokens_total") for kind in kinds]
 
+    def are_mixed():
+        drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
+        return 0 < accepted < drafted
+
     before = counts()
-    yield
-    drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
-    assert 0 < accepted < drafted
+    yield are_mixed
+    assert are_mixed()
+
+
+def compare_until_mixed(server, compare):
+    """A random head is right only by chance, and how often it may draft depends on the clock."""
+    with mixed_verdicts(server) as are_mixed:
+        for round_ in range(50):
+            compare(round_)
+            if are_mixed():
+                break
 
 
 def test_stop_strings_and_several_choices(plain, drafting):
-    with mixed_verdicts(drafting):
-        got = [answers(drafting, [body]) for body in STOPS]
-    assert got == [answers(plain, [body]) for body in STOPS]
-    assert any(choice["finish_reason"] == "stop" for (choices,) in got for choice in choices)
+    def compare(round_):
+        bodies = [body | {"seed": body["seed"] + len(STOPS) * round_} for body in STOPS]
+        got = [answers(drafting, [body]) for body in bodies]
+        assert got == [answers(plain, [body]) for body in bodies]
+        reasons.update(choice["finish_reason"] for (choices,) in got for choice in choices)
+
+    reasons = set()
+    compare_until_mixed(drafting, compare)
+    assert "stop" in reasons
 
 
 def test_grammars(plain, drafting):
-    with mixed_verdicts(drafting):
-        assert answers(drafting, GRAMMARS) == answers(plain, GRAMMARS)
+    def compare(round_):
+        bodies = [body | {"seed": 1 + round_} for body in GRAMMARS]
+        assert answers(drafting, bodies) == answers(plain, bodies)
+
+    compare_until_mixed(drafting, compare)
 
 
 def test_a_stream_outlives_its_worker(plain, drafting):
