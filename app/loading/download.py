@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
-import psutil
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -41,7 +40,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     if not os.isatty(2):
         disable_progress_bars()
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _exit_with_parent()
     model, revision, patterns = json.loads(sys.argv[1])
     try:
         _report("folder", str(_fetch(model, revision or constants.DEFAULT_REVISION, patterns)))
@@ -56,13 +55,25 @@ def _report(kind: str, text: str) -> None:
 
 
 def _exit_with_parent() -> None:
-    try:
-        os.read(0, 1)
-        for file in psutil.Process().open_files():
-            if file.path.endswith(".incomplete"):  # no later download would resume it
-                Path(file.path).unlink(missing_ok=True)
-    finally:
-        os._exit(1)
+    """Deletes the files that this process has begun, since no later download would resume them."""
+    parts: set[str] = set()
+    noting = threading.Lock()
+
+    def note_part(event: str, arguments: tuple[object, ...]) -> None:
+        if event == "open" and (path := str(arguments[0])).endswith(".incomplete"):
+            with noting:
+                parts.add(path)
+
+    def watch() -> None:
+        try:
+            os.read(0, 1)
+            with noting:  # exec first ends the other threads, which would go on making files
+                os.execlp("rm", "rm", "-f", "--", *parts)
+        finally:
+            os._exit(1)
+
+    sys.addaudithook(note_part)
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _fetch(model: str, revision: str, patterns: list[str]) -> Path:

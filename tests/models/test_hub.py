@@ -1,19 +1,18 @@
 """Downloads from a hub on loopback, and what the cache can stand in for."""
 
+import itertools
 import json
 import signal
 import subprocess
 import sys
 import threading
 
-import psutil
 import pytest
 
 from tailrace.config import EngineSettings
 from tailrace.errors import StartupError
 from tailrace.loading.hub import fetch_folder, fetch_model
 from tests.support.hub import Hub
-from tests.support.server import wait_until
 
 INDEX = json.dumps({"weight_map": {"a": "part[1].safetensors", "b": "part2.safetensors"}}).encode()
 NEEDED = {
@@ -128,10 +127,17 @@ def test_no_secret_is_printed(hub, monkeypatch, capfd, caplog, password, token, 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_stalled_download_ends_with_its_process_and_leaves_no_part(hub, tmp_path, ending):
-    stalled, over = threading.Event(), threading.Event()
+    """Other files begin and end meanwhile. A part that another program is writing stays."""
+    shards = {f"{number}.safetensors": b"%017d" % number for number in range(1000)}
+    index = json.dumps({"weight_map": {name: name for name in shards}}).encode()
+    hub.push(shards | {"config.json": b"{}", "model.safetensors.index.json": index})
+    foreign = tmp_path / "hub/models--some--model/blobs/0.incomplete"
+    foreign.parent.mkdir(parents=True)
+    foreign.touch()
+    gets, stalled, over = itertools.count(), threading.Event(), threading.Event()
 
     def stall(handler):
-        if handler.command == "GET" and handler.path.endswith("part2.safetensors"):
+        if handler.command == "GET" and handler.path.endswith(".safetensors") and next(gets) == 9:
             handler.answer(200, b"part", {"Content-Length": "17"})
             stalled.set()
             return over.wait(120)
@@ -141,16 +147,14 @@ def test_a_stalled_download_ends_with_its_process_and_leaves_no_part(hub, tmp_pa
 from tailrace.loading.hub import EngineSettings, fetch_model
 fetch_model("some/model", EngineSettings())
 """
-    process = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE)
     try:
         assert stalled.wait(60)
-        wait_until(lambda: len(list(tmp_path.rglob("*.incomplete"))) == 1)
-        children = psutil.Process(process.pid).children()
+        assert len(list(foreign.parent.glob("*.incomplete"))) > 1
         process.send_signal(ending)
-        assert process.wait(8) == -ending
-        wait_until(lambda: not list(tmp_path.rglob("*.incomplete")), 8)
-        _, alive = psutil.wait_procs(children, 2)
-        assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+        process.communicate(timeout=60)  # until its child, which shares the pipe, has ended too
+        assert process.returncode == -ending
+        assert list(tmp_path.rglob("*.incomplete")) == [foreign]
     finally:
         over.set()
         process.kill()
