@@ -219,7 +219,7 @@ class LLM:
     ) -> None:
         if settings.get("tokenizer") == model:
             del settings["tokenizer"]
-        self._llm = inner = llm.LLM(model, **engine_options(settings))
+        self._llm = inner = llm.LLM(model, **engine_options(os.fspath(model), settings))
         self._service, self._call = inner._background.service, inner._background.call
         self._seeds, self._ids = random.Random(seed or 0), itertools.count()
         room = max(settings.get("max_cpu_loras") or 0, self._service.settings.max_loras)

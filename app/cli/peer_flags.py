@@ -105,9 +105,8 @@ def _speculate(value: str) -> dict[str, Any]:
     return {"--speculate": NGRAM} if int(value) else {}
 
 
-def _speculative_config(value: Any, served: str | None = None) -> dict[str, Any]:
+def _speculative_config(config: dict[str, Any], served: str | None) -> dict[str, Any]:
     """Its other keys only tune the drafts, which never change the output."""
-    config = as_object(value)
     method, model = config.get("method"), config.get("model")
     if {method, model} & {NGRAM, "[ngram]", "ngram_gpu"}:
         return {"--speculate": NGRAM}
@@ -150,12 +149,12 @@ def _otlp(endpoint: str) -> dict[str, Any]:
 
 def translate(name: str, value: Any, model: str | None) -> dict[str, Any]:
     """A flag as our own flags and variables, on a line that serves `model`."""
-    if name == "--speculative-config":
-        return _speculative_config(value, model)
+    if name == "--speculative-config":  # the only one whose meaning depends on the model
+        return _speculative_config(as_object(value), model)
     return RULES[name](value) if name in RULES else {name: value}
 
 
-def engine_options(keywords: dict[str, Any]) -> dict[str, Any]:
+def engine_options(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords of vLLM's `LLM`, as those of ours."""
     options: dict[str, Any] = {}
     for keyword, value in keywords.items():
@@ -165,7 +164,7 @@ def engine_options(keywords: dict[str, Any]) -> dict[str, Any]:
         given = value if isinstance(value, int | dict | list) else str(value).removeprefix("torch.")
         given = [given] if ARITIES.get(name) == "+" and isinstance(given, str) else given
         try:
-            ours = RULES[name](given) if name in RULES else {name: value}
+            ours = translate(name, given if name in ARITIES else value, model)
         except Missing as feature:
             raise StartupError(f"Tailrace lacks what {keyword} needs: {feature}.") from None
         except (ValueError, TypeError, AttributeError):
@@ -245,7 +244,6 @@ _TABLE: dict[str, Rule] = {
     "--limit-mm-per-prompt=": _media_limits,
     "--lora-adapters=": _lora_adapters,
     "--speculate=": _speculate,
-    "--speculative-config=": _speculative_config,
     "--disable-log-requests --disable-uvicorn-access-log": _sets("--log-requests", False),
     "--json-output": _sets("--log-format", "json"),
     "--cuda-graphs=": lambda sizes: {"--enforce-eager": True} if sizes == "0" else {},
@@ -344,3 +342,4 @@ _TABLE: dict[str, Rule] = {
 _ROWS = [(name, rule) for names, rule in _TABLE.items() for name in names.split()]
 RULES = {name.rstrip("=+"): rule for name, rule in _ROWS}
 ARITIES = {name.rstrip("=+"): name[-1] if name[-1] in "=+" else "" for name, _ in _ROWS}
+ARITIES["--speculative-config"] = "="

@@ -162,7 +162,9 @@ def test_keywords_become_settings():
     given |= {"distributed_executor_backend": "mp", "enable_sleep_mode": True, "cpu_offload_gb": 0}
     wanted = {"dtype": "float16", "quantize": "awq", "max_model_len": 99, "enable_admin": True}
     wanted |= {"served_model_name": "ab", "speculate": "ngram"}
-    assert EngineSettings.from_options(engine_options(given)) == EngineSettings(**wanted)
+    assert EngineSettings.from_options(engine_options("a/b", given)) == EngineSettings(**wanted)
+    own_layers = {"speculative_config": {"method": "mtp", "model": "a/b"}}
+    assert engine_options("a/b", own_layers) == {"speculate": "mtp"}
 
 
 def test_what_cannot_be_honoured_raises(llm):
