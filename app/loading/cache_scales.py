@@ -13,7 +13,7 @@ _NAMES = (  # within the attention module; {0} is k or v
     "qkv_proj.{0}_scale",
     "attn.{0}_scale",  # as vLLM saves them
     "kv_scale",  # AutoFP8's older form, one for both
-    "{0}_proj.output_scale",  # Quark, and compressed-tensors' older form
+    "{0}_proj.output_scale",  # compressed-tensors' older form
     "qkv_proj.output_scale",
     "{0}_bmm_quantizer._amax",  # ModelOpt before its export: the largest value that it saw
 )

@@ -1,7 +1,6 @@
 """Plans a step's attention, and launches its kernels."""
 
 import logging
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -95,7 +94,7 @@ class PagedAttention(Attention):
 
     def prepare(self) -> None:
         """The prefill kernel copies the order of Triton's sums, which Triton does not promise."""
-        if not (kernel := self._prefill_candidate):
+        if not (kernel := self._build_prefill()):
             return
         if all(self._matches(kernel, scoring) for scoring in self._scorings.values()):
             self._prefill = kernel
@@ -183,8 +182,7 @@ class PagedAttention(Attention):
         least = _FEW_TOKENS if self._dims == 256 else _DECODING_TOKENS
         return self._prefill if tokens > least else None
 
-    @cached_property
-    def _prefill_candidate(self) -> "PrefillKernel | None":
+    def _build_prefill(self) -> "PrefillKernel | None":
         if not (self._suits_prefill and self._scorings):
             return None
         try:
