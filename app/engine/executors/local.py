@@ -46,8 +46,8 @@ class LocalExecutor:
 class _LocalRanks(Ranks):
     def __init__(self, server: ForkServer, count: int, on_ready: Callable[[Ready], None]) -> None:
         super().__init__()
-        # Not a TemporaryDirectory, which a forked child would delete on its exit.
-        self._scratch = tempfile.mkdtemp(prefix="tailrace-")
+        # Where several ranks meet. A forked child would delete a TemporaryDirectory on its exit.
+        self._scratch = tempfile.mkdtemp(prefix="tailrace-") if count > 1 else ""
         self._on_ready = on_ready
         self._sockets: list[socket.socket] = []
         self._processes: list[ForkedWorker] = []
@@ -64,7 +64,7 @@ class _LocalRanks(Ranks):
 
     def load(self, start: Start) -> None:
         """This needs no turn of the event loop."""
-        rendezvous = str(Path(self._scratch, "rendezvous"))
+        rendezvous = self._scratch and str(Path(self._scratch, "rendezvous"))
         for rank, channel in enumerate(self._sockets):
             with contextlib.suppress(OSError):  # its reader will report the loss
                 channel.sendall(frame(replace(start, rank=rank, rendezvous=rendezvous)))
@@ -84,7 +84,8 @@ class _LocalRanks(Ranks):
     def reap(self) -> None:
         for process in self._processes:
             process.wait()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _receive(self, message: FromWorker) -> None:
         super()._receive(message)
