@@ -38,7 +38,7 @@ class TooComplexError(ValueError):
 
 def call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     """Blocks, so keep it off the event loop. A ValueError is raised here too."""
-    if time.monotonic() > _deadline.get():
+    if time.thread_time() > _deadline.get():
         raise TooComplexError
     request = pickle.dumps((function, args, kwargs))
     with _room:
@@ -48,12 +48,14 @@ def call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
             process.stdin.write(request)
             process.stdin.flush()
-            result: _T | Exception = pickle.load(process.stdout)
+            answer: tuple[_T | Exception, float] = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             process.kill()
             process.communicate()
             raise TooComplexError from None
         _idle.put(process)
+    result, seconds = answer
+    _deadline.set(_deadline.get() - seconds)
     if isinstance(result, Exception):
         raise result
     return result
@@ -61,8 +63,11 @@ def call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """This thread starts no call after that long."""
-    before = _deadline.set(time.monotonic() + seconds)
+    """This thread starts no call after that much CPU time, its own and its calls'.
+
+    By the clock, a busy host would refuse what an idle one accepts.
+    """
+    before = _deadline.set(time.thread_time() + seconds)
     try:
         yield
     finally:
@@ -104,6 +109,7 @@ os.register_at_fork(after_in_child=_forget_processes)
 def _serve() -> None:
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         function, args, kwargs = pickle.load(sys.stdin.buffer)
+        began = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, _CALL_SECONDS)
         try:
             result: Any = function(*args, **kwargs)
@@ -111,7 +117,7 @@ def _serve() -> None:
             result = ValueError(str(error))
         except ImportError as error:  # the installation's fault, and not the input's
             result = ImportError(str(error))
-        sys.stdout.buffer.write(pickle.dumps(result))
+        sys.stdout.buffer.write(pickle.dumps((result, time.process_time() - began)))
         sys.stdout.buffer.flush()
 
 
