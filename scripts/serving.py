@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -62,7 +63,8 @@ def running(command: list[str]) -> Iterator[Server]:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        time.sleep(2)  # for the driver to take back its memory
+        if shutil.which("nvidia-smi"):
+            time.sleep(2)  # for the driver to take back its memory
 
 
 def is_healthy(url: str) -> bool:

@@ -21,6 +21,7 @@ from soak_cases import BAD_REQUESTS, Case, make_cases
 
 CLIENTS, CASES = 24, 60
 MAX_SANDBOXES = 4  # the processes in which the server checks grammars
+SETTLING_SECONDS = 60  # for the last disconnects to be noticed
 ALLOWED_GROWTH_MIB = 16  # of the front process, over the second half of the run
 
 
@@ -32,7 +33,8 @@ class Soak:
 
     async def run(self) -> dict[str, float]:
         front, rng = self.server.process, random.Random(self.seed)
-        descriptors = await self.descriptors_at_rest()
+        await asyncio.sleep(0.5)  # for the health check's connection to close
+        descriptors = self.descriptors()
         async with open_session(self.server) as session:
             self.cases = await make_cases(session, rng, CASES)
             self.end = time.monotonic() + self.seconds
@@ -42,23 +44,32 @@ class Soak:
                     tasks.create_task(self.client(session, random.Random(f"{self.seed} {index}")))
                 await asyncio.sleep(self.seconds / 2)
                 halfway = front.memory_info().rss
-            await asyncio.sleep(1)  # for the last disconnects to be noticed
-            async with session.get("/metrics") as response:
-                families = text_string_to_metric_families(await response.text())
-        metrics = {f.name.removeprefix("tailrace:"): f.samples[0].value for f in families}
-        return dict(self.counts) | {
+        deadline = time.monotonic() + SETTLING_SECONDS
+        while has_leaks(end := await self.ending(descriptors)):
+            if time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.1)
+        rss = front.memory_info().rss
+        sizes = {"front_mib": rss, "growth_mib": rss - halfway}
+        return dict(self.counts) | end | {name: round(n / 2**20, 1) for name, n in sizes.items()}
+
+    async def ending(self, first_descriptors: int) -> dict[str, float]:
+        descriptors, metrics = self.descriptors(), await self.metrics()
+        return {
             "restarts": metrics["worker_restarts"],
             "preemptions": metrics["num_preemptions"],
             "leaked_cache_share": metrics["kv_cache_usage_perc"],
             "leaked_sequences": metrics["num_requests_running"] + metrics["num_requests_waiting"],
             "leaked_requests": metrics["num_requests_open"],
-            "leaked_descriptors": await self.descriptors_at_rest() - descriptors,
-            "front_mib": round(front.memory_info().rss / 2**20, 1),
-            "growth_mib": round((front.memory_info().rss - halfway) / 2**20, 1),
+            "leaked_descriptors": descriptors - first_descriptors,
         }
 
-    async def descriptors_at_rest(self) -> int:
-        await asyncio.sleep(0.5)  # for closed connections to be noticed
+    async def metrics(self) -> dict[str, float]:
+        async with open_session(self.server) as session, session.get("/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        return {f.name.removeprefix("tailrace:"): f.samples[0].value for f in families}
+
+    def descriptors(self) -> int:
         front = self.server.process
         # Each is kept, with two pipes.
         sandboxes = sum("tailrace.text.sandbox" in child.cmdline() for child in front.children())
@@ -93,9 +104,17 @@ class Soak:
             await asyncio.sleep(delay)
             rng.choice(self.server.workers).kill()
             self.counts["kills"] += 1
-            await asyncio.sleep(0.5)
-            while not await asyncio.to_thread(is_healthy, self.server.url):  # noqa: ASYNC110
+            while not await self.has_recovered():  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
+
+    async def has_recovered(self) -> bool:
+        """A server is healthy, too, before it has noticed the loss."""
+        noticed = (await self.metrics())["worker_restarts"] >= self.counts["kills"]
+        return noticed and await asyncio.to_thread(is_healthy, self.server.url)
+
+
+def has_leaks(report: dict[str, float]) -> bool:
+    return any(value > 0 for name, value in report.items() if name.startswith("leaked"))
 
 
 def main() -> None:
@@ -109,9 +128,8 @@ def main() -> None:
     with running([*TAILRACE, args.model, *small_cache, *shlex.split(args.flags)]) as server:
         report = asyncio.run(Soak(server, args.seed, args.seconds).run())
     print(json.dumps(report))
-    leaks = any(value > 0 for name, value in report.items() if name.startswith("leaked"))
     grew = report["growth_mib"] > ALLOWED_GROWTH_MIB
-    sys.exit(bool(report["wrong"] or leaks or grew or not report["completed"]))
+    sys.exit(bool(report["wrong"] or has_leaks(report) or grew or not report["completed"]))
 
 
 if __name__ == "__main__":
