@@ -20,7 +20,7 @@ from tailrace.errors import StartupError
 from tailrace.loading.hub import fetch_model
 from tests.support import tiny
 from tests.support.offline import Offline
-from tests.support.server import GPT2, TAILRACE, Server, run_cli, wait_until
+from tests.support.server import GPT2, TAILRACE, Server, fork_server_of, run_cli, suspended
 
 ROOT = Path(__file__).parents[1]
 
@@ -98,10 +98,8 @@ def test_a_port_is_held_while_loading_and_taken_over_from_a_past_server(tiny_fol
     command = [*TAILRACE, "serve", tiny_folder, "--port", str(port), "--device", "cpu"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as first:
         try:
-            (worker,) = wait_until(first.children)
-            worker.suspend()
-            assert_one_sentence(run_cli("serve", tiny_folder, "--port", port), "--port")
-            worker.resume()
+            with suspended(fork_server_of(first)):
+                assert_one_sentence(run_cli("serve", tiny_folder, "--port", port), "--port")
             assert any("Serving" in line for line in first.stderr)
         finally:
             first.kill()

@@ -13,7 +13,7 @@ from tailrace.cli import serve
 from tailrace.config import EngineSettings, ServerSettings
 from tailrace.errors import StartupError
 from tailrace.main import cli
-from tests.support.server import Server
+from tests.support.server import Server, suspended, wait_until
 
 DEFAULTS = dataclasses.asdict(EngineSettings()) | dataclasses.asdict(ServerSettings())
 
@@ -225,12 +225,10 @@ def test_tgis_limits_hold(server):
     for fields in ({"prompt": [1] * 9}, {"prompt": ["a"] * 3}, {"n": 3}, {"stop": ["a", "b"]}):
         assert status(**fields) == 400
     assert (status(logprobs=4), status(user="x" * 999)) == (400, 413)
-    (worker,) = server.workers
-    worker.suspend()
-    with server.http.stream("POST", "/generate_stream", json={"inputs": "x"}):
-        crowded = status()
-        worker.resume()
-    assert crowded == 429
+    with suspended(*server.workers), server.send("/generate_stream", inputs="x"):
+        wait_until(lambda: server.metric("num_requests_open"))
+        assert status() == 429
+    wait_until(lambda: not server.metric("num_requests_open"))
     messages = [json.loads(line)["message"] for line in server.log.splitlines()]
     assert "Request" not in messages
     assert sum("--swap-space" in message for message in messages) == 1

@@ -9,7 +9,7 @@ import pytest
 
 from tests.agents.support import OTHER_KEY, SCHEMA, AgentServer, save_model
 from tests.deploy.collector import Collector, attributes
-from tests.support.server import read_events, wait_until
+from tests.support.server import read_events, suspended, wait_until
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 SAMPLING = {"seed": 7, "temperature": 0.9, "top_k": 50, "ignore_eos": True}
@@ -148,14 +148,12 @@ def test_keys_share_no_cache_and_requests_are_counted_and_traced(real, collector
 
 @both
 def test_a_stream_outlives_its_worker_and_a_full_queue_is_refused(real, path):
-    body = asking(path, "Hi", 300)
+    body = asking(path, "Hi", 60)
     expected = streamed_text(real.events(path, **body))
     [worker], restarts = real.workers, real.metric("worker_restarts_total")
-    with real.http.stream("POST", path, json=body | {"stream": True}) as reply:
-        events = read_events(reply)
-        begun = [next(events) for _ in range(6)]
-        worker.suspend()
+    with suspended(worker), real.http.stream("POST", path, json=body | {"stream": True}) as reply:
+        real.advance([worker], tokens=10)
         assert real.refusal(path, 429, **asking(path, "So", 1))["type"] == "rate_limit_error"
         worker.kill()
-        assert streamed_text([*begun, *events]) == expected
+        assert streamed_text(read_events(reply)) == expected
     assert real.metric("worker_restarts_total") == restarts + 1

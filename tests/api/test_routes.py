@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 from importlib.metadata import version
 
 import pytest
@@ -85,17 +84,13 @@ def test_the_phases_add_up(tiny_server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_request(smollm, stream):
-    body = json.dumps(
-        {"prompt": "x", "n": 3, "max_tokens": 8000, "ignore_eos": True, "stream": stream}
-    )
+    body = {"prompt": "x", "n": 3, "max_tokens": 8000, "ignore_eos": True, "stream": stream}
     finished = smollm.metric("request_success_total")
-    with socket.create_connection(("127.0.0.1", smollm.http.base_url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
+    with smollm.send("/v1/completions", **body):
         wait_until(lambda: smollm.metric("num_requests_running") == 3)
         assert smollm.metric("kv_cache_usage_perc") > 0
         assert smollm.http.get("/load").json() == {"server_load": 1}
-    wait_until(lambda: smollm.metric("num_requests_running") == 0, 20)
+    wait_until(lambda: smollm.metric("num_requests_running") == 0)
     assert smollm.metric("kv_cache_usage_perc") == smollm.metric("num_requests_waiting") == 0
     assert smollm.metric("request_success_total") == finished
     assert smollm.http.get("/load").json() == {"server_load": 0}

@@ -3,13 +3,28 @@
 import codecs
 import json
 import os
+import signal
 import subprocess
+import sys
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from tests.support.server import TAILRACE, run_cli, wait_until
+from tests.support.server import run_cli
+
+KILLED_AFTER_FIVE_LINES = """
+import itertools, signal, tailrace.main
+from tailrace.cli.batch.output import FileOutput
+
+def write(*arguments, real=FileOutput.write, written=itertools.count(1)):
+    real(*arguments)
+    if next(written) == 5:
+        signal.raise_signal(signal.SIGKILL)
+
+FileOutput.write = write
+tailrace.main.main()
+"""
 
 
 def test_a_prompt_streams_to_stdout(tiny_folder, tiny_server):
@@ -50,18 +65,17 @@ def test_a_file_is_answered_in_order_around_its_bad_lines(tiny_folder, tiny_serv
 
 def test_a_killed_job_resumes_and_redoes_what_failed(tiny_folder, tiny_server, tmp_path):
     bodies = [
-        {"prompt": f"é{n}", "max_tokens": 12, "seed": n, "ignore_eos": True} for n in range(40)
+        {"prompt": f"é{n}", "max_tokens": 12, "seed": n, "ignore_eos": True} for n in range(12)
     ]
     bodies[1]["prompt"] = "too long for the first run " * 3
     source, target = tmp_path / "in", tmp_path / "out"
     source.write_text("".join(json.dumps(body) + "\r\n" for body in bodies), "utf-16")
     command = ["generate", tiny_folder, "--device", "cpu", "--input", source, "--output", target]
     narrow = "--max-model-len", "64", "--max-num-seqs", "1"
-    with subprocess.Popen([*TAILRACE, *command, *narrow], stderr=subprocess.DEVNULL) as first:
-        wait_until(lambda: target.exists() and target.read_bytes().count(b"\n") > 3)
-        first.kill()
+    first = subprocess.run([sys.executable, "-c", KILLED_AFTER_FIVE_LINES, *command, *narrow])
+    assert first.returncode == -signal.SIGKILL
     before = target.read_bytes().split(b"\n")[:-1]
-    assert len(before) < 40
+    assert len(before) == 5
     assert "error" in json.loads(before.pop(1))
 
     done = run_cli(*command)

@@ -6,14 +6,13 @@ import os
 import re
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.clients.conftest import KEY
 from tests.lora.support import save_adapter
+from tests.reliability.test_recovery import with_faults
 from tests.support.server import Server, wait_until
 
 LOOPBACK_ONLY = [
@@ -169,8 +168,9 @@ def test_a_conversation_on_a_phone_with_a_key(page, guarded):
     expect(page.get_by_role("status")).to_contain_text("needs your API key in TAILRACE_API_KEY")
     assert KEY not in command
     environment = {"PATH": os.environ["PATH"], "TAILRACE_API_KEY": KEY}
-    events = subprocess.check_output(command, shell=True, env=environment).split(b"\n\n")[:-2]
-    deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
+    output = subprocess.check_output(command, shell=True, env=environment)
+    events = re.findall(rb"(?m)^data: ({.*)", output)  # a slow stream has comments too
+    deltas = [json.loads(event)["choices"][0]["delta"] for event in events]
     assert "".join(delta.get("content", "") for delta in deltas) == shown
 
     page.reload()
@@ -265,8 +265,7 @@ def test_probabilities_by_touch_and_keyboard(page, tiny_server):
 
 def test_the_page_follows_a_restart_a_stop_and_a_new_model(page, tiny_folder, tmp_path):
     alert, port = page.get_by_role("alert"), free_port()
-    paths = [str(Path(__file__).parents[1] / "reliability/faults"), *sys.path]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": str(tmp_path)}
+    env = with_faults(tmp_path)
     with Server(tiny_folder, "--port", port, "--served-model-name", "first", env=env) as server:
         page.goto(server.url)
         expect(page.locator("#model")).to_have_text("first")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tailrace import LLM, TailraceError
-from tests.support.server import wait_until
+from tests.support.server import is_gone, wait_until
 
 SEEDED = {"seed": 1, "max_tokens": 12, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -44,12 +44,26 @@ def test_stream_and_chat_agree_with_generate(llm):
     assert llm.chat([HELLO, HELLO], **SEEDED) == [result, result]
 
 
-def test_leaving_a_stream_stops_it(llm):
+def stream_that_stays_open(llm, monkeypatch):
+    """The engine launches no step after its first result."""
+    engine = llm._background.service.engine
+    wait_until(lambda: not engine.scheduler.in_flight)
+
+    def freeze(result, real=engine._on_result):
+        monkeypatch.setattr(engine, "frozen", True)
+        real(result)
+
+    monkeypatch.setattr(engine, "_on_result", freeze)
+    return llm.stream("x", max_tokens=100, logit_bias={ord("a"): 100})
+
+
+def test_leaving_a_stream_stops_it(llm, monkeypatch):
     engine = llm._background.service.engine
     finished = engine.stats.finished.total()
-    for _ in llm.stream("x", max_tokens=1000, ignore_eos=True):
+    for _ in stream_that_stays_open(llm, monkeypatch):
+        assert engine.scheduler.running
         break
-    wait_until(lambda: not engine.scheduler.running)
+    wait_until(lambda: not (engine.scheduler.running or engine.scheduler.in_flight))
     assert engine.stats.finished.total() == finished
 
 
@@ -74,12 +88,12 @@ def test_mistakes_are_named(llm, tiny_folder):
     assert llm.generate("x", **SEEDED)
 
 
-def test_closing_ends_the_workers_and_open_streams(tiny_folder):
+def test_closing_ends_the_workers_and_open_streams(tiny_folder, monkeypatch):
     before = set(psutil.Process().children())
     with LLM(tiny_folder, device="cpu") as llm:
         (fork_server,) = set(psutil.Process().children()) - before
         (worker,) = fork_server.children()
-        pieces = llm.stream("x", max_tokens=1000, ignore_eos=True)
+        pieces = stream_that_stays_open(llm, monkeypatch)
         next(pieces)
     assert not worker.is_running()
     assert not fork_server.is_running()
@@ -117,4 +131,4 @@ def test_a_plain_script_leaves_no_process(tiny_folder, tmp_path, ending):
         errors = script.stderr.read()  # ends when the worker, which shares the pipe, has gone too
     assert script.returncode == -(ending or 0)
     assert errors.count("Traceback") == (ending == signal.SIGINT), errors
-    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: is_gone(worker))

@@ -43,7 +43,9 @@ def llm(tiny_folder, tmp_path_factory):
 
 
 def test_outputs_have_vllms_shape(llm, tiny_model):
-    params = SamplingParams(n=2, temperature=0.8, logprobs=2, prompt_logprobs=1, ignore_eos=True)
+    params = SamplingParams(
+        n=2, temperature=0.8, seed=0, logprobs=2, prompt_logprobs=1, ignore_eos=True
+    )
     first, second = llm.generate(["Hello", TokensPrompt(prompt_token_ids=[7, 8, 9])], params)
     assert (first.prompt, second.prompt, second.prompt_token_ids) == ("Hello", None, [7, 8, 9])
     assert [(one.index, one.finish_reason) for one in first.outputs] == [

@@ -137,6 +137,10 @@ class Cluster(contextlib.ExitStack):
     def head(self):
         return self.nodes[0]
 
+    @property
+    def workers(self):
+        return [worker for node in self.nodes for worker in node.workers]
+
     def add_node(self, cpus):
         node = Node(self, len(self.nodes) + 1)
         ip("netns", "add", node.namespace)

@@ -25,10 +25,14 @@ def prometheus(program, tiny_server, tmp_path_factory):
     target = tiny_server.url.removeprefix("http://")
     config.write_text(config.read_text().replace("tailrace:8000", target))
     flags = f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}"
+    flags += ("--scrape.discovery-reload-interval=100ms",)  # or it first waits for 5 s
     command = [program("prometheus"), *flags, "--web.listen-address=127.0.0.1:0"]
     with psutil.Popen(command) as process:
         try:
-            (listener, *_) = wait_until(process.net_connections)
+            # Go first binds sockets that it never listens on, to see what the host supports.
+            (listener,) = wait_until(
+                lambda: [each for each in process.net_connections() if each.status == "LISTEN"]
+            )
             url = f"http://127.0.0.1:{listener.laddr.port}"
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
                 wait_until(lambda: http.get("/-/ready").is_success)

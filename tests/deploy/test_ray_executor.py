@@ -1,11 +1,9 @@
 """One model on two nodes. The tests share a cluster, and the last ones take it apart."""
 
 import json
-import re
 import shutil
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,39 +14,42 @@ from tests.deploy.cluster import Cluster
 from tests.deploy.features import with_images_and_adapter
 from tests.retrieval.checkpoints import save_model
 from tests.support.hub import Hub
-from tests.support.server import TAILRACE, Server, read_events, wait_until
+from tests.support.server import TAILRACE, Server, read_events, suspended, wait_until
 from tests.support.variants import edit_tensors
 from tests.test_command import assert_one_sentence
 
 FLAGS = "--tensor-parallel-size", 2
-TOKENS = 100
+TOKENS = 40
 BODIES = [
     {"prompt": f"Stream {seed} " * 4, "seed": seed, "max_tokens": TOKENS, "ignore_eos": True}
     for seed in range(6)
 ]
 
 
-def follow_all(server, meanwhile=lambda: None):
-    """Each stream's tokens and logprobs. `meanwhile` runs once all have begun."""
-    begun = threading.Barrier(len(BODIES), meanwhile)
+def follow_all(server, workers=(), meanwhile=None):
+    """Each stream's tokens and logprobs. `meanwhile` runs while `workers` hold all in midstream."""
 
-    def follow(body):
+    def begin(body):
         asked = body | {"stream": True, "logprobs": 0, "return_token_ids": True}
-        with server.http.stream("POST", "/v1/completions", json=asked) as response:
-            events = read_events(response)
-            first = next(events)
-            begun.wait(120)
-            *rest, done = events
+        return streams.enter_context(server.http.stream("POST", "/v1/completions", json=asked))
+
+    def follow(response):
+        *events, done = read_events(response)
         assert done == "[DONE]"
-        parts = [event["choices"][0] for event in (first, *rest)]
+        parts = [event["choices"][0] for event in events]
         return [
             pair
             for part in parts
             for pair in zip(part["token_ids"], part["logprobs"]["token_logprobs"], strict=True)
         ]
 
-    with ThreadPoolExecutor(len(BODIES)) as pool:
-        return list(pool.map(follow, BODIES))
+    with ExitStack() as streams:
+        with suspended(*workers):
+            responses = list(map(begin, BODIES))
+            if meanwhile:
+                server.advance(workers, tokens=5 * len(BODIES))
+                meanwhile()
+        return list(map(follow, responses))
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +134,7 @@ print(llm.generate({BODIES[0]["prompt"]!r}, seed=0, max_tokens=20, ignore_eos=Tr
     assert "Traceback" not in done.stderr, done.stderr
     assert "Places: REMOVED\n" in done.stderr
     assert json.loads(done.stdout) == [token for token, _ in expected[0][:20]]
-    wait_until(lambda: not any(node.workers for node in cluster.nodes))
+    wait_until(lambda: not cluster.workers)
 
 
 def test_embeddings_and_a_program_that_shuts_ray_down_under_its_model(cluster, tmp_path):
@@ -154,7 +155,7 @@ with tailrace.LLM({str(tmp_path)!r}, executor="ray") as llm:
     assert "Traceback" not in done.stderr, done.stderr
     assert json.loads(done.stdout.splitlines()[0]) == pytest.approx(wanted, abs=1e-5)
     assert done.stdout.endswith("close the model first. False\n")
-    wait_until(lambda: not any(node.workers for node in cluster.nodes))
+    wait_until(lambda: not cluster.workers)
 
 
 @pytest.fixture(scope="module")
@@ -192,16 +193,16 @@ def test_ranks_listen_on_their_nodes_address_alone(cluster, server):
 
 def test_a_killed_rank_is_replaced(cluster, server, expected):
     (victim,) = cluster.nodes[1].workers
-    assert follow_all(server, victim.kill) == expected
+    assert follow_all(server, cluster.workers, victim.kill) == expected
     assert server.metric("worker_restarts_total") == 1
-    assert re.search(r"; [1-9] sequences will go on", server.log)
+    assert f"; {len(BODIES)} sequences will go on" in server.log
     assert [len(node.workers) for node in cluster.nodes] == [1, 1]
 
 
 def test_a_lost_node_is_replaced(cluster, server, expected):
     lost, spare = cluster.nodes[1], cluster.add_node(cpus=1)
     restarts = server.metric("worker_restarts_total")
-    assert follow_all(server, lost.vanish) == expected
+    assert follow_all(server, cluster.workers, lost.vanish) == expected
     assert server.metric("worker_restarts_total") == restarts + 1
     assert len(spare.workers) == 1
 
@@ -209,5 +210,5 @@ def test_a_lost_node_is_replaced(cluster, server, expected):
 def test_sigterm_leaves_nothing_on_the_cluster(cluster, server):
     server.process.terminate()
     assert server.process.wait(60) == 0
-    assert not any(node.workers for node in cluster.nodes)
+    assert not cluster.workers
     wait_until(lambda: not any(node.processes("ray::RankHost") for node in cluster.nodes))

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.deploy.cluster import Cluster
 from tests.deploy.collector import Collector
 from tests.deploy.features import with_images_and_adapter
-from tests.support.server import Server, read_events, wait_until
+from tests.support.server import Server, read_events, suspended, wait_until
 
 SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
 KEY, OTHER_KEY, SEATS = "key-of-the-door", "key-of-the-gate", 2
@@ -40,6 +40,8 @@ def expected(on_one_server):
 def cluster(expected):
     with Cluster() as cluster:
         cluster.environment["VLLM_API_KEY"] = json.dumps([KEY, OTHER_KEY])
+        # A replica that takes over 0.1 s to tell the router its load would count as full.
+        cluster.environment["RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S"] = "60"
         del cluster.environment["OMP_NUM_THREADS"]
         cluster.add_node(cpus=3)
         cluster.add_node(cpus=3)
@@ -109,21 +111,17 @@ def in_progress(http):
 @contextlib.contextmanager
 def held_streams(cluster, http, count):
     """Requests that stay open at no cost, because the workers that there are now stand still."""
-    workers = [worker for node in cluster.nodes for worker in node.workers]
-    for worker in workers:
-        worker.suspend()
-    with contextlib.ExitStack() as clients:
-        for _ in range(count):
-            clients.enter_context(http.stream("POST", "/v1/completions", json=STREAM))
-        wait_until(lambda: sum(in_progress(http)) == count)
-        yield
-    wait_until(lambda: sum(in_progress(http)) < count)  # only a cancellation can have ended them
-    for worker in workers:
-        worker.resume()
+    with suspended(*cluster.workers):
+        with contextlib.ExitStack() as clients:
+            for _ in range(count):
+                clients.enter_context(http.stream("POST", "/v1/completions", json=STREAM))
+            wait_until(lambda: sum(in_progress(http)) == count)
+            yield
+        wait_until(lambda: sum(in_progress(http)) < count)  # only a cancellation can end them
 
 
 def test_load_adds_a_replica_and_leaving_cancels(cluster, http, expected):
-    (worker,) = (worker for node in cluster.nodes for worker in node.workers)
+    (worker,) = cluster.workers
     assert worker.environ()["OMP_NUM_THREADS"] == "1"  # the other CPU is the engine's
     with held_streams(cluster, http, SEATS):
         wait_until(lambda: in_progress(http) == [0, SEATS])
@@ -150,6 +148,7 @@ def test_a_full_queue_is_refused(cluster, http):
             assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
             assert refusal.json()["error"]["type"] == "rate_limit_error"
         assert sorted(future.result().status_code for future in asked) == [200, 429]
+    wait_until(lambda: not any(in_progress(http)))  # or later tests might find a replica full
 
 
 def test_a_shared_prefix_finds_its_cache(http):
@@ -219,10 +218,9 @@ def test_a_replica_replaces_its_own_worker(cluster, http, expected):
 
 
 def test_a_lost_replica_ends_its_stream_with_an_error(cluster, http):
-    workers = [worker for node in cluster.nodes for worker in node.workers]
-    for worker in workers:
-        worker.suspend()
-    with http.stream("POST", "/v1/completions", json=STREAM) as reply:
+    wait_until(lambda: all(node.workers for node in cluster.nodes))
+    workers = cluster.workers
+    with suspended(*workers), http.stream("POST", "/v1/completions", json=STREAM) as reply:
         for worker in workers:
             worker.parent().parent().kill()  # the replica, above the fork server
         error, done = read_events(reply)

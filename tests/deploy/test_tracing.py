@@ -11,7 +11,7 @@ import pytest
 
 from tailrace.api.http.tracing import open_tracing
 from tests.deploy.collector import Collector, attributes
-from tests.support.server import Server, read_events, run_cli, wait_until
+from tests.support.server import Server, read_events, run_cli, suspended, wait_until
 
 KEY, PROMPT, CALLER = "key-of-the-door", "Confidential words", "00f067aa0ba902b7"
 BODY = {"prompt": PROMPT, "max_tokens": 40, "ignore_eos": True, "temperature": 0.5}
@@ -97,13 +97,14 @@ def test_a_request_joins_its_callers_trace(server, collector, path, body, operat
 
 def test_requests_that_are_abandoned(server, collector):
     (running, first), (queued, second) = new_trace(), new_trace()
-    body = BODY | {"stream": True, "max_tokens": 900, "n": 16}
-    with server.http.stream("POST", "/v1/completions", json=body, headers=first) as reply:
-        events = read_events(reply)
-        next(events)
-        with server.http.stream("POST", "/v1/completions", json=body, headers=second):
-            pass
-        assert line_of(server, queued)["completion_tokens"] == 0
+    body, workers = BODY | {"stream": True}, server.workers
+    with suspended(*workers):
+        with server.http.stream("POST", "/v1/completions", json=body, headers=first):
+            server.advance(workers, tokens=2)
+            with server.http.stream("POST", "/v1/completions", json=body, headers=second):
+                pass
+            assert line_of(server, queued)["completion_tokens"] == 0
+        assert line_of(server, running)["completion_tokens"] >= 2
     for trace_id, phases in ((running, PHASES), (queued, ["queue"])):
         spans = spans_of(collector, trace_id, 2 + len(phases))
         assert spans.keys() > set(phases)

@@ -1,6 +1,7 @@
 """Adapters that come and go while the model runs."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.hybrids import save_hybrid
 from tests.support.offline import Offline
 from tests.support.server import Server, read_events
 from tests.support.variants import VARIANTS
+from tests.training.support import pause_during
 
 PROMPT = list(TEXT.encode())
 
@@ -117,26 +119,25 @@ def test_a_bad_adapter_changes_nothing(server, adapters, tmp_path):
 
 
 def test_a_stream_keeps_its_adapter_through_a_change_and_a_crash(server, adapters, tmp_path):
-    def follow(meanwhile=lambda: None):
-        body = {"model": "s", "prompt": TEXT, "seed": 1, "max_tokens": 300, "ignore_eos": True}
-        logprobs, body = [], body | {"logprobs": 0, "stream": True}
-        with server.http.stream("POST", "/v1/completions", json=body) as response:
-            meanwhile()
-            for event in list(read_events(response))[:-1]:
-                logprobs += event["choices"][0]["logprobs"]["token_logprobs"]
-        return logprobs
-
-    def change_and_crash():
-        assert server.http.post("/pause?mode=keep").is_success
-        assert post(server, "load", "s", second, load_inplace=True).is_success
-        shutil.rmtree(folder)
-        server.workers[1].kill()
-        assert server.http.post("/resume").is_success
+    def logprobs(response):
+        *events, _ = read_events(response)
+        return [x for event in events for x in event["choices"][0]["logprobs"]["token_logprobs"]]
 
     (first, _), (second, model), *_ = adapters.items()
-    folder = shutil.copytree(first, tmp_path / "step")
+    folder, workers = shutil.copytree(first, tmp_path / "step"), server.workers
+    body = {"model": "s", "prompt": TEXT, "seed": 1, "max_tokens": 40, "ignore_eos": True}
+    body |= {"logprobs": 0, "stream": True}
     assert post(server, "load", "s", folder).is_success
-    assert follow() == follow(change_and_crash)
+    wanted = logprobs(server.http.post("/v1/completions", json=body))
+    with ThreadPoolExecutor() as pool:
+        kept = pause_during(
+            server, "keep", pool, lambda: server.http.post("/v1/completions", json=body)
+        )
+        assert post(server, "load", "s", second, load_inplace=True).is_success
+        shutil.rmtree(folder)
+        workers[1].kill()
+        assert server.http.post("/resume").is_success
+    assert logprobs(kept.result()) == wanted
     assert answer(server, "s")[0] == peft_tokens(model, PROMPT)
 
 

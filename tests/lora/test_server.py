@@ -1,7 +1,7 @@
 """Adapters as clients see them."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import anthropic
 import openai
@@ -10,7 +10,7 @@ import pytest
 from tailrace import LLM
 from tests.support import tiny
 from tests.support.offline import reference_logprobs
-from tests.support.server import Server, read_events
+from tests.support.server import Server, read_events, suspended
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 TEXT = "The mill's wheel turns. " * 3
@@ -73,22 +73,24 @@ def test_every_api_picks_by_name(server, tiny_model, adapters, name):
 
 
 def test_streams_outlive_a_worker_with_the_same_bits(server):
-    def follow(name, kills=False):
-        body = {"model": name, "prompt": TEXT, "seed": 1, "max_tokens": 400, "ignore_eos": True}
-        logprobs, body = [], body | {"logprobs": 0, "stream": True}
-        with server.http.stream("POST", "/v1/completions", json=body) as response:
-            for event in read_events(response):
-                if kills and not logprobs:
-                    worker.kill()
-                if event != "[DONE]":
-                    logprobs += event["choices"][0]["logprobs"]["token_logprobs"]
-        return logprobs
+    def begin(name):
+        body = {"model": name, "prompt": TEXT, "seed": 1, "max_tokens": 60, "ignore_eos": True}
+        body |= {"logprobs": 0, "stream": True}
+        return streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+
+    def logprobs(response):
+        *events, _ = read_events(response)
+        return [x for event in events for x in event["choices"][0]["logprobs"]["token_logprobs"]]
 
     names, (worker,) = ["a0", "a1", "a2", "a3", "tiny"], server.workers
-    alone = list(map(follow, names))
-    with ThreadPoolExecutor(len(names)) as threads:
-        assert list(threads.map(follow, names, [True, False, False, False, False])) == alone
-    assert server.workers != [worker]
+    with ExitStack() as streams:
+        alone = [logprobs(begin(name)) for name in names]
+        with suspended(worker):
+            together = list(map(begin, names))
+            server.advance([worker], tokens=30)
+            worker.kill()
+        assert list(map(logprobs, together)) == alone
+    assert server.metric("worker_restarts_total") == 1
 
 
 def test_an_adapter_finds_its_base_in_python(tiny_model, tiny_folder, adapters, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -10,13 +11,19 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
-from tests.support.server import Server, read_events
+from tests.support.server import Server, read_events, suspended
 
 LONG_TOKEN = "<" + "x" * 510 + ">"
 MEGABYTE = LONG_TOKEN * 2000
+# SIGUSR1 swaps the usual patience with stalled clients for a short one, or back.
 IMPATIENT = """
-import tailrace.api.http.upload as upload, tailrace.main
-upload.STALL_SECONDS = 2
+import itertools, signal, tailrace.main
+from tailrace.api.http import connection, upload
+
+def swap(*_, limits=itertools.cycle([1, upload.STALL_SECONDS])):
+    connection.STALL_SECONDS = upload.STALL_SECONDS = next(limits)
+
+signal.signal(signal.SIGUSR1, swap)
 tailrace.main.main()
 """
 
@@ -104,14 +111,20 @@ def test_huge_headers_and_trailers_are_refused(server):
 def test_stalled_clients_hold_little_and_not_for_long(server):
     head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: 16000000\r\n\r\n"
     with growth_under(server, 100), contextlib.ExitStack() as stack:
-        silent, unfinished, bodiless, *uploads = (
-            stack.enter_context(connect(server)) for _ in range(23)
-        )
-        unfinished.sendall(head[:-2])
-        bodiless.sendall(head)
-        for client in uploads:
-            client.sendall(head + b" " * 15_000_000)
+        uploads = []
+        for _ in range(20):
+            uploads.append(stack.enter_context(connect(server)))
+            uploads[-1].sendall(head + b" " * 15_000_000)
+        bodiless = stack.enter_context(connect(server))
         assert server.choice(prompt="x", max_tokens=1)["finish_reason"]
+        with suspended(server.front):  # so that it finds these bytes within the short limit
+            server.process.send_signal(signal.SIGUSR1)
+            stack.callback(server.process.send_signal, signal.SIGUSR1)
+            silent, unfinished = (stack.enter_context(connect(server)) for _ in range(2))
+            unfinished.sendall(head[:-2])
+            bodiless.sendall(head)
+        for client in uploads:
+            client.sendall(b" ")
         for client in (bodiless, *uploads):
             assert client.recv(12) == b"HTTP/1.1 408"
         assert silent.recv(1) == unfinished.recv(1) == b""

@@ -69,7 +69,7 @@ def test_a_worker_that_dies_between_two_masks_of_a_step(llm, before_each_mask):
         restarts_at_masks.append(stats.restarts)
         if len(restarts_at_masks) == killed_at:
             llm.worker.kill()
-            llm.worker.wait()
+            running._workers._ranks.reap()  # until the fork server has reported it
 
     before_each_mask(kill_once)
     assert generate(llm) == llm.wanted

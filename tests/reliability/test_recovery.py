@@ -6,12 +6,13 @@ import itertools
 import json
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, is_gone, suspended, wait_until
 from tests.support.variants import VARIANTS
 
 
@@ -25,22 +26,30 @@ def body(index, **changes):
     return fields | changes
 
 
+def with_faults(folder):
+    """An environment in which workers obey the files in that folder."""
+    paths = str(Path(__file__).parent / "faults"), os.environ.get("PYTHONPATH")
+    return os.environ | {"FAULTS": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 class FaultyServer(Server):
     def __init__(self, model, folder, *flags):
-        self.faults, hooks = folder, str(Path(__file__).parent / "faults")
-        path = os.pathsep.join(filter(None, [hooks, os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"FAULTS": str(folder), "PYTHONPATH": path}
-        flags = "--step-timeout", 3, "--max-num-batched-tokens", 128, *flags
-        super().__init__(model, *flags, env=environment)
+        self.faults, flags = folder, ("--max-num-batched-tokens", 128, *flags)
+        super().__init__(model, *flags, env=with_faults(folder))
 
     def arm(self, **fault):
         (self.faults / "next").write_text(json.dumps({"rank": 0, "crowd": 6} | fault))
         (self.faults / "next").rename(self.faults / "once.json")
 
-    def follow(self, fields, on_comment=lambda: None):
+    def follow(self, fields, on_comment=lambda: None, on_sent=lambda: None):
         """A stream's text, tokens, logprobs and errors, and how many comments kept it alive."""
-        content = b""
-        with self.http.stream("POST", "/v1/completions", json=fields | {"stream": True}) as reply:
+
+        def trace(event, _):
+            if event == "http11.send_request_body.complete":
+                on_sent()
+
+        content, options = b"", {"json": fields | {"stream": True}, "extensions": {"trace": trace}}
+        with self.http.stream("POST", "/v1/completions", **options) as reply:
             for part in reply.iter_bytes():
                 content += part
                 if part.startswith(b": keep-alive"):
@@ -58,8 +67,12 @@ class FaultyServer(Server):
         return output, sum(line.startswith(":") for line in lines)
 
     def follow_all(self, bodies, meanwhile=lambda: None):
+        """The server finds them all at once, since a fault waits for a crowd."""
+        sent = threading.Semaphore(0)
         with ThreadPoolExecutor(len(bodies)) as pool:
-            results = pool.map(self.follow, bodies)
+            with suspended(self.front):
+                results = pool.map(functools.partial(self.follow, on_sent=sent.release), bodies)
+                assert all(sent.acquire(timeout=120) for _ in bodies)
             meanwhile()
             outputs, comments = zip(*results, strict=True)
         return list(outputs), comments
@@ -72,7 +85,8 @@ BODIES = [body(index) for index in range(16)]
 def server_with(tiny_folder, tmp_path_factory):
     @functools.cache
     def start(ranks):
-        folder, flags = tmp_path_factory.mktemp("faults"), ("--tensor-parallel-size", ranks)
+        folder = tmp_path_factory.mktemp("faults")
+        flags = "--tensor-parallel-size", ranks, "--step-timeout", 3
         server = stack.enter_context(FaultyServer(tiny_folder, folder, *flags))
         server.undisturbed, _ = server.follow_all(BODIES)
         assert all(len(output["tokens"]) > 100 for output in server.undisturbed)
@@ -127,6 +141,7 @@ def test_the_fork_server_is_kept_and_may_be_lost_or_frozen(server_with):
         restarts, (worker,) = server.metric("worker_restarts_total"), server.workers
         fork_server = worker.parent()
         harm(fork_server, worker)
+        wait_until(lambda: is_gone(worker))  # it outlives its fork server for a moment
         assert server.follow(BODIES[0])[0] == server.undisturbed[0]
         assert server.metric("worker_restarts_total") == restarts + 1
         return server.workers[0].parent() == fork_server
@@ -140,10 +155,9 @@ def test_a_failed_restart_gets_a_new_fork_server(server_with):
     server = server_with(1)
     (worker,), logged = server.workers, len(server.log)
     fork_server = worker.parent()
-    (unloadable := server.faults / "unloadable").touch()
+    (server.faults / "unloadable_once").touch()
     worker.kill()
     wait_until(lambda: "failed. Worker 0 exited with status 3" in server.log[logged:])
-    unloadable.unlink()
     assert server.follow(BODIES[0])[0] == server.undisturbed[0]
     assert not fork_server.is_running()
 

@@ -4,7 +4,6 @@ import asyncio
 import os
 import shutil
 
-import httpx
 import pytest
 
 from tailrace.config import EngineSettings
@@ -12,7 +11,7 @@ from tailrace.engine.executors.ranks import Ranks
 from tailrace.engine.supervisor import Supervisor
 from tailrace.errors import EngineError, StartupError
 from tailrace.protocol import Ready
-from tests.support.server import Server, read_events
+from tests.support.server import Server, read_events, suspended
 from tests.support.variants import edit_tensors
 
 H100 = "H100", "bfloat16"
@@ -111,15 +110,13 @@ def test_files_that_workers_do_not_read_may_change(folder):
 
 
 def test_a_stream_never_goes_on_with_other_weights(folder):
-    body = {"prompt": "a", "max_tokens": 1000, "n": 8, "ignore_eos": True, "stream": True}
+    body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True}
     with Server(folder) as server:
         change_one_weight(folder)
-        workers = server.workers
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply:
-            events = read_events(reply)
-            next(events)
-            for worker in workers:
-                worker.kill()
-            errors = [event["error"] for event in events if "error" in event]
+        (worker,) = server.workers
+        with suspended(worker), server.http.stream("POST", "/v1/completions", json=body) as reply:
+            server.advance([worker], tokens=1)
+            worker.kill()
+            errors = [event["error"] for event in read_events(reply) if "error" in event]
         assert "model.safetensors has changed" in errors[0]["message"]
         assert server.process.wait(60) == 1

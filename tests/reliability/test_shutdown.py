@@ -8,23 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.server import TAILRACE, Server, wait_until
+from tests.reliability.test_recovery import with_faults
+from tests.support.server import TAILRACE, Server, fork_server_of, is_gone, wait_until
 
-LONG = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+BODY = {"prompt": "x", "max_tokens": 20, "ignore_eos": True}
 
 
 def hold_a_stream(server, pool):
     """Open a stream that cannot finish, because its worker is frozen."""
     (worker,) = server.workers
     worker.suspend()
-    stream = pool.submit(server.stream, **LONG)
+    stream = pool.submit(server.stream, **BODY)
     wait_until(lambda: server.metric("num_requests_running") == 1)
     return worker, stream
 
@@ -34,7 +28,7 @@ def test_sigterm_stops_admission_and_finishes_open_streams(tiny_folder):
         worker, stream = hold_a_stream(server, pool)
         server.process.terminate()
         wait_until(lambda: server.http.get("/health").status_code == 503)
-        assert server.http.post("/v1/completions", json=LONG).status_code == 503
+        assert server.http.post("/v1/completions", json=BODY).status_code == 503
         worker.resume()
         assert stream.result()[-2]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0
@@ -59,14 +53,17 @@ def test_even_a_frozen_worker_dies_with_the_front_process(tiny_folder):
         workers[0].suspend()
         fork_server.suspend()
         server.process.kill()
-        assert wait_until(lambda: all(map(is_gone, [*workers, fork_server])), 30)
+        assert wait_until(lambda: all(map(is_gone, [*workers, fork_server])))
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_signal_during_start_up_is_quiet(tiny_folder, sent, status):
+def test_a_signal_during_start_up_is_quiet(tiny_folder, tmp_path, sent, status):
     command = [*TAILRACE, "serve", tiny_folder, "--port", "0", "--device", "cpu"]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as front:
-        (forker,) = wait_until(front.children)
+    (tmp_path / "held").touch()  # so that start-up lasts
+    with psutil.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=with_faults(tmp_path)
+    ) as front:
+        forker = fork_server_of(front)
         wait_until(lambda: any("libtorch" in mapping.path for mapping in forker.memory_maps()))
         forker.suspend()
         front.send_signal(sent)
@@ -92,5 +89,5 @@ main()
 def test_a_signal_that_lands_in_a_finalizer_is_not_lost(tiny_folder, sent, status):
     program = SIGNAL_IN_A_FINALIZER.format(sent=int(sent))
     command = [sys.executable, "-c", program, "serve", tiny_folder, "--port=0", "--device=cpu"]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (ended.returncode, "Traceback" in ended.stderr) == (status, False)

@@ -17,7 +17,7 @@ from tests.deploy.collector import Collector, attributes
 from tests.reliability.test_recovery import FaultyServer
 from tests.retrieval.checkpoints import TEXTS
 from tests.retrieval.support import save_embedder
-from tests.support.server import run_cli, wait_until
+from tests.support.server import run_cli, suspended, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def server(folder, reference, collector, tmp_path_factory):
     with collector.over_http() as endpoint, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
         patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
-        flags = "--served-model-name", "tiny", "--task", "embed", "--step-timeout", 60
+        flags = "--served-model-name", "tiny", "--task", "embed"
         with FaultyServer(folder, tmp_path_factory.mktemp("faults"), *flags) as server:
             patch.undo()
             yield server
@@ -93,15 +93,11 @@ def test_the_same_bits_in_a_crowd_and_after_a_kill(server):
 
 
 def test_a_client_that_leaves_frees_the_queue(server):
-    (worker,) = server.workers
-    worker.suspend()
-    try:
-        with pytest.raises(openai.APITimeoutError):
-            embed(server, TEXTS * 50, timeout=1)
+    with suspended(*server.workers):
+        with server.send("/v1/embeddings", input=TEXTS * 50):
+            wait_until(lambda: server.metric("num_requests_waiting"))
         wait_until(lambda: server.metric("num_requests_waiting") == 0)
         assert server.http.get("/load").json() == {"server_load": 0}
-    finally:
-        worker.resume()
     assert len(embed(server, TEXTS)) == len(TEXTS)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -40,13 +41,40 @@ def read_events(response):
             yield data if data == "[DONE]" else json.loads(data)
 
 
-def _is_worker(process):
-    with contextlib.suppress(psutil.Error):
-        return process.name() == "tailrace-worker" and process.status() != psutil.STATUS_ZOMBIE
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _descendants(process, name):
+    def matches(child):
+        with contextlib.suppress(psutil.Error):
+            return child.name() == name and not is_gone(child)
+
+    return list(filter(matches, process.children(recursive=True)))
 
 
 def workers_of(process):
-    return list(filter(_is_worker, process.children(recursive=True)))
+    return _descendants(process, "tailrace-worker")
+
+
+def fork_server_of(process):
+    """Waits for it. A front process that is starting may have other children too."""
+    return wait_until(lambda: _descendants(process, "tailrace-forker"))[0]
+
+
+@contextlib.contextmanager
+def suspended(*processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 class Server:
@@ -85,8 +113,40 @@ class Server:
         return self._log.read_text()
 
     @property
+    def front(self):
+        return psutil.Process(self.process.pid)
+
+    @property
     def workers(self):
-        return workers_of(psutil.Process(self.process.pid))
+        return workers_of(self.front)
+
+    def advance(self, workers, tokens):
+        """Lets suspended workers write that many tokens and few more, however late the test is.
+
+        They run only while the front process does not, so a turn is just the steps in flight.
+        """
+
+        def take_turn():
+            with suspended(self.front):
+                for worker in workers:
+                    worker.resume()
+                time.sleep(0.02)
+                for worker in workers:
+                    worker.suspend()
+            return self.metric("generation_tokens_total") >= goal
+
+        goal = self.metric("generation_tokens_total") + tokens
+        wait_until(take_turn)
+
+    def send(self, path, **body):
+        """Waits for no reply. Closing the socket that it returns abandons the request."""
+        content = json.dumps(body)
+        connection = socket.create_connection(("127.0.0.1", self.http.base_url.port))
+        headers = f"Content-Length: {len(content)}\r\n"
+        if key := self.http.headers.get("Authorization"):
+            headers += f"Authorization: {key}\r\n"
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n{content}".encode())
+        return connection
 
     def complete(self, **body):
         response = self.http.post("/v1/completions", json=body)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.offline import Offline
-from tests.support.server import wait_until
+from tests.support.server import suspended, wait_until
 
 KEY = "secret"
 PROMPT = list(range(40, 80))  # over two blocks, so that a stale prefix would show
@@ -49,15 +49,11 @@ def kill_worker(server):
 
 def pause_during(server, mode, pool, request):
     """Returns the request's future. It has two steps behind it, or three, when the pause comes."""
-    [worker] = server.workers
-    worker.suspend()
-    try:
+    with suspended(*server.workers):
         answered = pool.submit(request)
         wait_until(lambda: server.metric("num_requests_running"))
         paused = pool.submit(post, server, f"/pause?mode={mode}&clear_cache=false")
         wait_until(lambda: server.http.get("/is_paused").json()["is_paused"])
-    finally:
-        worker.resume()
     paused.result()
     return answered
 

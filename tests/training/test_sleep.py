@@ -133,8 +133,8 @@ def test_a_pause_holds_new_requests_and_may_abort_open_ones(server):
         refused = partial(post, server, "/v1/completions", 503, **REQUEST)
         aborted = pause_during(server, "abort", pool, refused)
         assert "paused" in aborted.result()
-        with pytest.raises(httpx.ReadTimeout):
-            server.http.post("/v1/completions", json=REQUEST, timeout=0.1)
+        with server.send("/v1/completions", **REQUEST):
+            wait_until(lambda: server.metric("num_requests_waiting"))
         wait_until(lambda: not server.metric("num_requests_open"))
         assert not server.metric("num_requests_waiting")
         held = pool.submit(server.choice, **REQUEST)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 
 def install(folder):
-    if (folder / "unloadable").exists():
+    if (once := folder / "unloadable_once").exists() or (folder / "unloadable").exists():
+        once.unlink(missing_ok=True)
         os._exit(3)
     while (folder / "held").exists():
         time.sleep(0.02)
