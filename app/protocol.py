@@ -2,7 +2,7 @@
 
 import struct
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -63,6 +63,10 @@ class CacheGroup(msgspec.Struct, frozen=True):
 
 FULL_CACHE = (CacheGroup("full"),)
 
+# A PPM file of RGB, resized for the tower. The front process may hold it on disk, as an object
+# that has `len` and `bytes`. A worker gets bytes.
+Pixels = Any
+
 
 class Image(msgspec.Struct, array_like=True, frozen=True):
     """An image, or a tile of one, whose embeddings replace rows of a prompt's tokens."""
@@ -74,7 +78,7 @@ class Image(msgspec.Struct, array_like=True, frozen=True):
     digest: bytes  # of its size and pixels
     width: int
     height: int
-    pixels: bytes  # RGB, resized for the tower; a worker gets none if the cache has all its tokens
+    pixels: Pixels  # empty in an admission; see StepPlan
     bidirectional: bool = False  # its tokens see each other, so no chunk may end among them
 
     @property
@@ -157,6 +161,7 @@ class StepPlan(msgspec.Struct, tag=True):
     after_drafts: list[int] = []  # the chunks that start later by the last step's accepted drafts
     reports_drafts: bool = False  # its masks depend on a model's drafts, and so wait for Proposed
     state_copies: list[tuple[list[int], list[int]]] = []  # blocks from and to; first, and in order
+    pixels: dict[bytes, Pixels] = {}  # by digest, of the images that its chunks are first to reach
 
 
 class Masks(msgspec.Struct, tag=True):
@@ -273,11 +278,13 @@ ToWorker = Start | StepPlan | Masks | Command
 FromWorker = Progress | Ready | Failed | Proposed | StepResult | Done
 
 HEADER = struct.Struct("<I")
-_encoder = msgspec.msgpack.Encoder()
+_encoder = msgspec.msgpack.Encoder(enc_hook=lambda pixels: pixels.__bytes__())
 to_worker = msgspec.msgpack.Decoder(ToWorker)
 from_worker = msgspec.msgpack.Decoder(FromWorker)
 
 
-def frame(message: ToWorker | FromWorker) -> bytes:
-    payload = _encoder.encode(message)
-    return HEADER.pack(len(payload)) + payload
+def frame(message: ToWorker | FromWorker) -> bytearray:
+    framed = bytearray(HEADER.size)
+    _encoder.encode_into(message, framed, HEADER.size)
+    HEADER.pack_into(framed, 0, len(framed) - HEADER.size)
+    return framed

@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import SupportsBytes
 
 _MARK = re.compile(r"tailrace0image[0-9a-f]{32}")
 # No text can forge a mark. A secret for each would cost a system call, on the event loop.
@@ -21,7 +22,7 @@ class Image:
     mark: str = field(default_factory=lambda: f"tailrace0image{_SECRET}{next(_numbers):012x}")
 
     # Kept once known, since a request may be counted several times before it runs.
-    file: bytes | None = field(default=None, repr=False)
+    file: SupportsBytes | None = field(default=None, repr=False)
     placeholders: str | None = field(default=None, repr=False)
 
 

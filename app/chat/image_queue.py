@@ -1,4 +1,4 @@
-"""Has requests with images take turns, so that their pixels cannot fill the memory."""
+"""Has requests with images take turns, so that their pixels cannot fill the memory or the disk."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -38,6 +38,6 @@ async def turn_for_images(service: Service) -> AsyncIterator[None]:
 
 def _held_bytes(service: Service) -> int:
     scheduler = service.engine.scheduler
-    sequences = scheduler.running + scheduler.waiting
-    # A request's choices share their tiles.
-    return sum({id(tile): len(tile.pixels) for seq in sequences for tile in seq.images}.values())
+    # A request's choices share one list.
+    prompts = {id(seq.images): seq.images for seq in scheduler.running + scheduler.waiting}
+    return sum(len(tile.pixels) for tiles in prompts.values() for tile in tiles)

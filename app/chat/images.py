@@ -6,12 +6,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import SupportsBytes
+
+from msgspec import structs
 
 from ..errors import RequestError
 from ..generation.prompts import too_long
 from ..generation.service import Service
-from ..media import files, urls
+from ..media import files, heap, limits, urls
 from ..media.limits import MAX_PIXELS, MAX_REQUEST_PIXELS, MAX_RESIZED_PIXELS, BadImage, ByteBudget
+from ..media.spool import Spool
 from ..vision.processor import ImageProcessor, PreparedImage
 from .content import Image, join_parts, split_parts
 from .conversation import Conversation, Message
@@ -76,14 +80,24 @@ async def prepare_images(
     loop, max_len = asyncio.get_running_loop(), service.info.max_model_len
     budget, pixels, resized, tokens = ByteBudget(), 0, 0, 0
     prepared: dict[Image, PreparedImage] = {}
+    loads: dict[Image, int] = {}
+    file_spool, tile_spool = Spool(limits.FILES_IN_MEMORY), Spool(limits.RESIZED_IN_MEMORY)
+
+    def measure(image: Image, file: bytes) -> int:
+        header = files.read_header(file)
+        image.file = image.file or file_spool.keep(file)
+        loads[image] = _load(header, processor.largest_tile(max_len)[0])
+        return header.counted
 
     async def read(image: Image) -> None:
         nonlocal pixels
-        if image.file is None and urls.is_data_url(image.url):
-            image.file = await asyncio.to_thread(urls.read_data_url, image.url, budget)
-        elif image.file is None:
-            image.file = await urls.fetch(image.url, service.settings.media_domains, budget)
-        size = await asyncio.to_thread(files.count_pixels, image.file)
+        if image.file is not None:
+            file = await asyncio.to_thread(bytes, image.file)
+        elif urls.is_data_url(image.url):
+            file = await asyncio.to_thread(urls.read_data_url, image.url, budget)
+        else:
+            file = await urls.fetch(image.url, service.settings.media_domains, budget)
+        size = await asyncio.to_thread(measure, image, file)
         if (pixels := pixels + size) > MAX_REQUEST_PIXELS:
             raise BadImage(f"a request's images may have {MAX_REQUEST_PIXELS:,} pixels in all")
 
@@ -91,7 +105,10 @@ async def prepare_images(
         nonlocal resized, tokens
         if only_count and image.placeholders:
             return
-        ready = await loop.run_in_executor(_decoders, _prepare, processor, image.file or b"")
+        file, spool = image.file or b"", None if only_count else tile_spool
+        ready = await loop.run_in_executor(
+            _decoders, _prepare, processor, file, loads[image], spool
+        )
         image.placeholders = ready.text
         if not only_count:
             prepared[image], image.file = ready, None
@@ -108,10 +125,23 @@ async def prepare_images(
     return prepared
 
 
-def _prepare(processor: ImageProcessor, file: bytes) -> PreparedImage:
+def _load(header: files.Header, tile_width: int) -> int:
+    """In pixels of 8 bytes. Resizing holds three copies of 4, and may first stretch every row."""
+    resizing = (3 * header.width + tile_width) * header.height // 2
+    return min(max(header.counted, resizing), MAX_PIXELS)
+
+
+def _prepare(
+    processor: ImageProcessor, file: SupportsBytes, load: int, spool: Spool | None
+) -> PreparedImage:
+    """Without a spool, the tiles are dropped."""
     try:
-        with _decoded.held(files.count_pixels(file)):
-            return processor.prepare(files.decode(file))
+        with _decoded.held(load):
+            if load > MAX_PIXELS // 2:
+                heap.trim()
+            ready = processor.prepare(files.decode(bytes(file)))
+            kept = (structs.replace(t, pixels=spool.keep(t.pixels)) for t in ready.tiles if spool)
+            return replace(ready, tiles=list(kept))
     except RequestError as error:
         raise BadImage(str(error)[0].lower() + str(error)[1:].rstrip(".")) from None
 

@@ -69,8 +69,7 @@ class Generation(Work):
     def _release_images(self) -> None:
         """A reader that stalls would keep them, outside the limit on what the engine holds."""
         for choice in self.choices:
-            choice.prompt.images.clear()
-            choice.seq.images.clear()
+            choice.prompt.images.clear()  # which its sequence shares
 
     async def updates(self, singly: bool = False) -> AsyncIterator[list[Choice]]:
         """Yield the choices that have new output; `take` it from each before the next await.

@@ -165,7 +165,7 @@ class Service:
                     constrained=bool(grammar or limits),
                     source=source,
                     adapter=adapter,
-                    images=list(prompt.images),
+                    images=prompt.images,
                 )
                 detokenizer = Detokenizer(self.tokenizer, skipped, starts_text)
                 index = len(generation.choices)

@@ -1,10 +1,12 @@
 """Gives sequences their blocks in each cache group, and shares the blocks of equal prefixes."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import chain, zip_longest
+from operator import attrgetter
 
 from ..protocol import FULL_CACHE, CacheGroup, Image
 from .groups import peak_blocks, pool_size
@@ -13,6 +15,7 @@ from .snapshots import OUTPUT_BLOCKS, Snapshots, prompt_snapshots
 
 NewBlocks = list[tuple[int, int, list[int]]]  # group, first table index, block ids
 StateCopy = tuple[list[int], list[int]]  # the blocks to read, and those to write
+_start = attrgetter("start")
 _SUFFIXES = [b"", *map(int.to_bytes, range(255))]  # tell the groups' blocks of one hash apart
 
 
@@ -259,8 +262,9 @@ class CacheManager:
             parent = hashes[-1] if hashes else sha256(b"salt:" + table.salt).digest()
             start = len(hashes) * size
             content = array("i", tokens[start : start + size + self._lookahead]).tobytes()
-            for image in table.images:
-                if start <= image.start < start + size:
+            if images := table.images:
+                first, last = (bisect_left(images, at, key=_start) for at in (start, start + size))
+                for image in images[first:last]:
                     content += image.start.to_bytes(4) + image.digest
             hashes.append(sha256(b"block:" + parent + content).digest())
         return hashes[index]

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from operator import attrgetter
 from typing import Literal
 
@@ -16,6 +16,7 @@ from ..protocol import (
     NO_TOKEN,
     Admission,
     Drafter,
+    Image,
     Logprobs,
     StepPlan,
     StepResult,
@@ -30,6 +31,7 @@ Confirmed = tuple[Sequence, int, Logprobs | None, FinishReason | None]
 
 # Cached tokens cost no budget, but are still hashed and sent, which holds up the event loop.
 MAX_ADMITTED_TOKENS = 2**18
+MAX_STEP_PIXEL_BYTES = 2**25  # for the same reason; a larger image travels alone
 MAX_PASSED = 256  # how far to look past a sequence that waits for its adapter
 
 _priority = attrgetter("priority")
@@ -41,6 +43,7 @@ class Step:
     sequences: list[Sequence] = field(default_factory=list)  # one for each chunk of the plan
     first_admitted: list[Sequence] = field(default_factory=list)
     paused: list[Sequence] = field(default_factory=list)  # in mid-prompt, for a snapshot
+    left_an_image: bool = False  # to the next step; a choice admitted now could not share it
 
 
 class Scheduler:
@@ -189,7 +192,7 @@ class Scheduler:
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         encoder_budget, admitted_tokens = self.token_budget, 0
-        while budget and self.waiting and self.free_indices:
+        while budget and self.waiting and self.free_indices and not step.left_an_image:
             if not (seq := self.isolated or self._next_to_admit()):
                 return
             encoder_budget -= len(seq.source)  # a source is encoded whole, in a pass of its own
@@ -233,9 +236,9 @@ class Scheduler:
         admission = Admission(
             seq.seq_index, seq.tokens[:], seq.prompt_len, seq.sampling, seq.source, split=seq.split
         )
-        for image in seq.images:
-            is_cached = image.end <= cached
-            admission.images.append(structs.replace(image, pixels=b"") if is_cached else image)
+        if seq.images:
+            admission.images = [structs.replace(image, pixels=b"") for image in seq.images]
+            seq.next_image = sum(image.end <= cached for image in seq.images)
         plan.admissions.append(admission)
         if seq.adapter != NO_ADAPTER:
             admission.adapter = seq.adapter
@@ -254,15 +257,17 @@ class Scheduler:
         plan, chunk, start = step.plan, len(step.sequences), seq.computed
         known = len(seq.tokens) + seq.pending
         table, size = seq.table, known - start
+        if not (room := _before_unsent_pixels(step, seq, budget) if seq.images else budget):
+            return 0
         if at_snapshot := 0 < start == table.next_snapshot:
             self.cache.plan_snapshot(table, start)
         if size > 1:
-            size = min(size, budget)
+            size = min(size, room)
             if plan.sampled and not (self.waiting or seq.whole):
                 size = self._in_whole_tiles(size, self.token_budget - budget)
             if table.next_snapshot:
                 size = min(size, table.next_snapshot - start)
-            if seq.images and not (size := _in_whole_images(seq, size, budget)):
+            if seq.images and not (size := _in_whole_images(seq, size, room)):
                 return 0
         while not self._allocate(plan, seq, start, start + size + seq.unverified_drafts):
             self.preemptions += 1
@@ -279,6 +284,10 @@ class Scheduler:
         if start < seq.prompt_len - 1 and seq.lacks_prompt_logprobs:
             plan.scored.append(chunk)
         seq.computed += size
+        if seq.images:
+            for image in _unsent(seq, seq.computed):
+                plan.pixels[image.digest] = image.pixels
+                seq.next_image += 1
         if seq.computed == table.next_snapshot < len(seq.tokens):
             step.paused.append(seq)
         if seq.computed // self.cache.block_size > table.published:
@@ -347,6 +356,21 @@ class Scheduler:
         _remove(self.running, seq)
         self.free_indices.append(seq.seq_index)
         seq.seq_index, seq.computed, seq.fast_decode_until = NOT_RUNNING, 0, 0
+
+
+def _unsent(seq: Sequence, end: int) -> Iterator[Image]:
+    return takewhile(lambda image: image.start < end, seq.images[seq.next_image :])
+
+
+def _before_unsent_pixels(step: Step, seq: Sequence, budget: int) -> int:
+    """How many tokens a chunk may have, if it is to reach only images that the plan can carry."""
+    sizes = {digest: len(pixels) for digest, pixels in step.plan.pixels.items()}
+    for image in _unsent(seq, seq.computed + budget):
+        sizes[image.digest] = len(image.pixels)
+        if len(sizes) > 1 and sum(sizes.values()) > MAX_STEP_PIXEL_BYTES:
+            step.left_an_image = True
+            return max(image.start - seq.computed, 0)
+    return budget
 
 
 def _in_whole_images(seq: Sequence, size: int, budget: int) -> int:

@@ -29,6 +29,7 @@ class Sequence:
     priority: tuple[int, int] = 0, 0  # the lowest is served first
     seq_index: int = NOT_RUNNING  # its place in the workers' tables
     computed: int = 0  # tokens in the cache once the steps in flight have run
+    next_image: int = 0  # the first whose tokens are not all cached, and whose pixels are unsent
     pending: int = 0  # tokens that steps in flight will sample
     fast_decode_until: int = 0  # below this length, a step has only to decode one token of it
     unverified_drafts: int = 0  # in flight; each that is accepted adds to `computed` and `pending`

@@ -1,5 +1,6 @@
 """What all families' image processors share. The worker scales and normalizes the pixels."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -101,13 +102,13 @@ class ImageProcessor(ABC):
     def _resize(self, image: PIL.Image.Image, size: Size) -> PIL.Image.Image:
         if not all(size):
             raise too_narrow(image)
-        return image.resize(size, self._resample)
+        return image if size == image.size else image.resize(size, self._resample)
 
 
 def make_tile(image: PIL.Image.Image, rows: int, columns: int, gap: int = 0) -> Image:
-    pixels, digest = image.tobytes(), sha256(b"%d,%d:" % image.size)
-    digest.update(pixels)
-    return Image(0, rows, columns, gap, digest.digest(), image.width, image.height, pixels)
+    image.save(file := io.BytesIO(), "PPM")  # `tobytes` would hold two copies
+    pixels = file.getvalue()
+    return Image(0, rows, columns, gap, sha256(pixels).digest(), image.width, image.height, pixels)
 
 
 def too_narrow(image: PIL.Image.Image) -> RequestError:

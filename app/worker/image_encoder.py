@@ -71,7 +71,8 @@ class ImageEncoder:
 
     def __call__(self, image: Image) -> Tensor:
         if image.digest not in self._kept:
-            pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, 3)
+            shape = image.height, image.width, 3
+            pixels = np.frombuffer(image.pixels, np.uint8)[-math.prod(shape) :].reshape(shape)
             with _threads(self._threads):
                 embeddings = self.tower(self._ops.upload(pixels.copy()))
             self._kept[image.digest] = embeddings

@@ -41,6 +41,12 @@ class Images:
             self._of_sequences[at] = images[:]
             self._ends[at] = images[-1].end if images else 0
             self._lags[at] = sum(map(_lag, images))
+        if plan.pixels:  # kept until an image's last chunk, since its embeddings may not be
+            for at, start, count in zip(plan.seq_indices, plan.starts, plan.counts, strict=True):
+                for number, image in enumerate(images := self._of_sequences[at]):
+                    pixels = plan.pixels.get(image.digest)
+                    if pixels and image.start < start + count and start < image.end:
+                        images[number] = structs.replace(image, pixels=pixels)
 
     def last_keys(self, chunks: Chunks, packing: Packing) -> Ints:
         """Where each token's attention ends, if an image's tokens see each other."""

@@ -1,5 +1,7 @@
 """A worker that knows only what the plans say, and checks every read of its cache."""
 
+from hashlib import sha256
+
 from tailrace.protocol import Logprobs, StepResult, Verdict
 
 STOP = 0
@@ -29,10 +31,14 @@ class Worker:
         self.head_slots = {} if has_head else None
         self.accepted = {}  # by seq_index, in the last step
         self.replayed = {}  # the same, in the sequence's own last step
+        self.pixels = {}  # by seq_index, then by an image's start
 
     def run(self, plan, salts):
         for admission in plan.admissions:
             self.sequences[admission.seq_index] = admission, admission.tokens[:], {}
+            self.replayed[admission.seq_index], self.pixels[admission.seq_index] = 0, {}
+            assert not any(image.pixels for image in admission.images)
+        self.see(plan)
         for seq_index, group, first, blocks in plan.new_blocks:
             table = self.sequences[seq_index][2]
             table |= {(group, index): block for index, block in enumerate(blocks, first)}
@@ -70,6 +76,19 @@ class Worker:
             self.feed_head(chunks)
         return result
 
+    def see(self, plan):
+        """A plan brings the pixels that its chunks lack, and no others."""
+        lacked = set()
+        for seq_index, start, count in zip(plan.seq_indices, plan.starts, plan.counts, strict=True):
+            held, end = self.pixels[seq_index], start + count
+            for image in self.sequences[seq_index][0].images:
+                assert not (image.bidirectional and image.start < end < image.end)
+                if image.start < end and start < image.end and image.start not in held:
+                    lacked.add(image.digest)
+                    held[image.start] = plan.pixels[image.digest]
+                    assert sha256(held[image.start]).digest() == image.digest
+        assert lacked == set(plan.pixels)
+
     def feed_head(self, chunks):
         """A head's slot stands for the next token too. After a rejected draft it holds rubbish."""
         read = []
@@ -95,7 +114,8 @@ class Worker:
                 crosses = group.kind == "cross"
                 for at in range(len(source)) if crosses else range(first, start + count):
                     slot = table[number, at // self.block_size], at % self.block_size
-                    history = at if crosses else (salt, tuple(tokens[: at + 1]))
+                    seen = [(i.start, i.digest) for i in admission.images if i.start <= at]
+                    history = at if crosses else (salt, tuple(tokens[: at + 1]), seen)
                     read.append((slot, (number, source, history)))
                     if seq_index in admitted if crosses else at >= start:
                         written.append(read[-1])
@@ -105,10 +125,9 @@ class Worker:
 
     def recur(self, plan, chunks):
         """A state holds its tokens up to the drafts. Accepted ones enter it a step later."""
-        admitted = {admission.seq_index for admission in plan.admissions}
         for (seq_index, salt, start, _), own in zip(chunks, plan.counts, strict=True):
             admission, tokens, _ = self.sequences[seq_index]
-            replayed = 0 if seq_index in admitted else self.replayed[seq_index]
+            replayed = self.replayed[seq_index]
             if start:
                 assert self.read_state(admission.state) == (salt, tokens[: start - replayed])
             self.write_state(admission.state, (salt, tokens[: start + own]))

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from hashlib import sha256
 from itertools import chain
 
 import pytest
@@ -10,7 +11,8 @@ import torch
 from tailrace.kv_cache.groups import group_layers, peak_blocks
 from tailrace.kv_cache.manager import BlockTable, CacheManager
 from tailrace.ops.base import Heads
-from tailrace.protocol import CacheGroup, Drafter, Sampling, StepResult
+from tailrace.protocol import CacheGroup, Drafter, Image, Sampling, StepResult, frame
+from tailrace.scheduler import scheduler as scheduling
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
 from tailrace.worker.storage import Storage
@@ -31,6 +33,18 @@ def random_sequence(rng, room, encoded):
     return Sequence(prompt, max_tokens, sampling, BlockTable(rng.choice([b"", b"a"])), scored)
 
 
+def tile(start, tokens, pixels, bidirectional=False):
+    return Image(start, 1, tokens, 0, sha256(pixels).digest(), 0, 0, pixels, bidirectional)
+
+
+def add_images(rng, seq, bidirectional):
+    """Of few kinds and in few places, so that prompts still share prefixes."""
+    for start in range(0, seq.prompt_len - 3, 3):
+        if rng.random() < 0.8:
+            size = rng.choice([1, 2, 2, 2, 2, 2, 3])
+            seq.images.append(tile(start, size, bytes(size), bidirectional))
+
+
 def audit(scheduler, max_seqs):
     pool, running = scheduler.cache.pool, scheduler.running
     held = Counter(block for seq in running for own in seq.table.groups for block in own.blocks)
@@ -42,7 +56,7 @@ def audit(scheduler, max_seqs):
     assert sorted(indices) == list(range(max_seqs))
 
 
-def simulate(seed, speculate, recurrent=False):
+def simulate(seed, speculate, recurrent=False, images=False):
     rng = random.Random(seed)
     encoded, block_size = rng.random() < 0.2 and not (speculate or recurrent), rng.choice([1, 2, 4])
     num_blocks, max_seqs = rng.randint(4, 30), rng.randint(1, 6)
@@ -73,6 +87,8 @@ def simulate(seed, speculate, recurrent=False):
         while len(arrivals) < 40 and rng.random() < 0.4:
             choices = rng.randint(1, 5) if has_choices else 1
             arrivals += (random_sequence(rng, room, encoded) for _ in range(choices))
+            for seq in arrivals[-choices:] if images and not encoded else ():
+                add_images(rng, seq, budget >= 3 and seed % 3 == 0 and not recurrent)
             scheduler.add(*arrivals[-choices:])
         live = [seq for seq in arrivals if not seq.finished]
         if live and rng.random() < 0.03:
@@ -87,6 +103,13 @@ def simulate(seed, speculate, recurrent=False):
             assert sum(step.plan.counts) + drafts <= (min(budget, 16) if drafts else budget)
             assert sum(len(admission.source) for admission in step.plan.admissions) <= budget
             counted["after drafts"] += len(step.plan.after_drafts)
+            sent = list(map(len, step.plan.pixels.values()))
+            assert len(sent) == 1 or sum(sent) <= scheduling.MAX_STEP_PIXEL_BYTES
+            counted["left an image"] += step.left_an_image
+            counted["admitted without a chunk"] += any(
+                admission.seq_index not in step.plan.seq_indices
+                for admission in step.plan.admissions
+            )
             counted["paused"] += len(step.paused)
             results.append(worker.run(step.plan, [seq.table.salt for seq in step.sequences]))
         assert results or not live, "nothing moves"
@@ -137,6 +160,27 @@ def test_no_state_is_read_that_other_tokens_went_into(speculate):
     assert min(counted[name] for name in ("hits", "hits in windows", "paused")) > 500
     assert counted["preemptions"] > 20
     assert counted["rejected" if speculate else "unconfirmed snapshots"] > 100
+
+
+@pytest.mark.parametrize(("speculate", "recurrent"), [(None, False), ("head", True)])
+def test_pixels_come_when_they_are_needed_and_few_at_a_time(speculate, recurrent, monkeypatch):
+    monkeypatch.setattr(scheduling, "MAX_STEP_PIXEL_BYTES", 3)
+    counted = sum((simulate(seed, speculate, recurrent, True) for seed in range(60)), Counter())
+    assert min(counted[name] for name in ("hits", "left an image")) > 40
+    assert min(counted[name] for name in ("preemptions", "admitted without a chunk")) > 10
+
+
+def test_choices_share_their_images_work_and_frames(monkeypatch):
+    monkeypatch.setattr(scheduling, "MAX_STEP_PIXEL_BYTES", 1000)
+    scheduler, frames, computed = Scheduler(CacheManager(1000, 16), 64, 1024), [], 0
+    images = [tile(50 * at, 50, bytes([at]) * 2**20) for at in range(4)]
+    scheduler.add(*(Sequence([1] * 202, 1, images=images) for _ in range(32)))
+    while step := scheduler.schedule():
+        frames.append(len(frame(step.plan)) // 2**20)
+        computed += sum(step.plan.counts)
+        list(scheduler.update(StepResult([2] * len(step.plan.sampled))))
+    assert frames == [1] * 4
+    assert computed == 202 + 31 * 10
 
 
 class Hybrid:

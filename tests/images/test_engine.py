@@ -1,6 +1,7 @@
 """Images in Python, in batch files, across a crash and within the limits on memory."""
 
 import json
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -8,7 +9,7 @@ import pytest
 
 from tailrace import LLM
 from tailrace.chat import image_queue, images
-from tailrace.errors import RequestError
+from tailrace.errors import EngineError, RequestError
 from tailrace.media import limits
 from tests.images.support import part, user
 from tests.support.offline import Offline
@@ -53,6 +54,29 @@ def test_one_requests_resized_pixels_are_limited(llm, monkeypatch):
     assert llm.chat([user(image, image)], max_tokens=1).token_ids
     with pytest.raises(RequestError, match="resized for this model"):
         llm.chat([user(image, image, image)])
+
+
+def test_pixels_on_disk_give_the_same_answer_and_leave_no_file(llm, monkeypatch):
+    messages = [user(*(part(picture(seed)) for seed in range(3)))]
+    expected = llm.chat(messages, logprobs=1, cache_salt="memory", **GREEDY)
+    opened, make = [], tempfile.TemporaryFile
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda **o: opened.append(make(**o)) or opened[-1]
+    )
+    monkeypatch.setattr(limits, "FILES_IN_MEMORY", 0)
+    monkeypatch.setattr(limits, "RESIZED_IN_MEMORY", TILE_BYTES)
+    assert llm.chat(messages, logprobs=1, cache_salt="disk", **GREEDY) == expected
+    assert len(opened) == 2
+    wait_until(lambda: all(file.closed for file in opened), 10)
+
+
+def test_a_full_disk_fails_only_the_request(llm, monkeypatch):
+    monkeypatch.setattr(limits, "RESIZED_IN_MEMORY", 0)
+    with monkeypatch.context() as full:
+        full.setattr(tempfile, "TemporaryFile", lambda **o: open("/dev/full", "wb", **o))  # noqa: SIM115
+        with pytest.raises(EngineError, match=r"temporary folder \(No space left"):
+            llm.chat(MESSAGES)
+    assert llm.chat(MESSAGES, **GREEDY).token_ids
 
 
 def test_a_stream_outlives_its_worker(tiny_vlm):

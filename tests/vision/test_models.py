@@ -13,8 +13,10 @@ import torch
 
 from tailrace.errors import RequestError, StartupError
 from tailrace.protocol import Sampling
+from tailrace.scheduler import scheduler
 from tailrace.scheduler.sequence import Sequence
 from tailrace.vision.families import read_processor
+from tailrace.worker import image_encoder
 from tests.support import tiny
 from tests.support.offline import Offline
 from tests.support.variants import edit_tensors
@@ -154,6 +156,21 @@ def test_drafts_change_nothing(checkpoints, name):
     for speculate in "ngram", str(saved.folder):
         engine = Offline(saved.folder, speculate=speculate, **SMALL)
         assert engine.run_each(requests, 60) == plain
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "mistral3", "gemma3"])
+def test_an_image_that_waits_for_the_next_step_changes_nothing(checkpoints, name, monkeypatch):
+    saved = checkpoints(name)
+    texts = TEXT, "{}{}", "{}{}"
+    requests = [saved.request(t, [picture(n), picture(n + 5)]) for n, t in enumerate(texts)]
+    requests += [saved.request("{}", [picture(n)]) for n in (8, 9)]
+    engine = Offline(saved.folder, speculate=str(saved.folder), **SMALL)
+    wanted = engine.run_each(requests * 2, 8)
+    monkeypatch.setattr(scheduler, "MAX_STEP_PIXEL_BYTES", 0)
+    monkeypatch.setattr(image_encoder, "_KEPT_BYTES", 0)
+    engine.runner.images.encoder.forget()
+    assert engine.reset().run_each(requests * 2, 8) == wanted
+    assert engine.reset(budget=29).run_each(requests * 2, 8) == wanted
 
 
 def _score(request, engine):

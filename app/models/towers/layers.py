@@ -111,6 +111,15 @@ def chain(*steps: Step) -> Step:
     return run
 
 
+def plain_mlp(
+    vision: ModelConfig, weights: TowerWeights, norm: Step, name: str, width: int, inner: int
+) -> Step:
+    """Its two matmuls are `name` with 1 and 2."""
+    activate = activation(vision, "hidden_act", "gelu_pytorch_tanh")
+    up, down = weights.linear(f"{name}1", inner, width), weights.linear(f"{name}2", width, inner)
+    return chain(norm, up, activate, down)
+
+
 def gated(gate: Step, activate: Step, up: Step) -> Step:
     return lambda x: activate(gate(x)) * up(x)
 

@@ -16,10 +16,10 @@ from .layers import (
     Rotary,
     Step,
     TowerWeights,
-    activation,
     chain,
     frequencies,
     places,
+    plain_mlp,
     squares,
 )
 
@@ -43,12 +43,8 @@ class QwenTower(Tower):
         def block(name: str) -> Block:
             norm = weights.layer_norm(f"{name}.norm1", width, _EPS)
             qkv = chain(norm, weights.linear(f"{name}.attn.qkv", 3 * width, width))
-            mlp = chain(
-                weights.layer_norm(f"{name}.norm2", width, _EPS),
-                weights.linear(f"{name}.mlp.linear_fc1", inner, width),
-                activation(vision, "hidden_act", "gelu_pytorch_tanh"),
-                weights.linear(f"{name}.mlp.linear_fc2", width, inner),
-            )
+            mlp_norm = weights.layer_norm(f"{name}.norm2", width, _EPS)
+            mlp = plain_mlp(vision, weights, mlp_norm, f"{name}.mlp.linear_fc", width, inner)
             output = weights.linear(f"{name}.attn.proj", width, width)
             return Block(lambda x: qkv(x).unflatten(-1, (3, -1, head_size)).unbind(2), output, mlp)
 

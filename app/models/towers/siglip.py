@@ -8,7 +8,7 @@ from ...loading.model_config import ModelConfig
 from ...vision.families import Gemma3Processor, Idefics3Processor
 from ..spec import ModelSpec
 from .base import Tower, check_agreement
-from .layers import Block, TowerWeights, activation, chain, patches, projecting, squares
+from .layers import Block, TowerWeights, chain, patches, plain_mlp, projecting, squares
 
 
 class Siglip:
@@ -26,12 +26,8 @@ class Siglip:
                 weights.linear(f"{name}.self_attn.{part}_proj", width, width)
                 for part in ("q", "k", "v", "out")
             )
-            mlp = chain(
-                weights.layer_norm(f"{name}.layer_norm2", width, eps),
-                weights.linear(f"{name}.mlp.fc1", inner, width),
-                activation(vision, "hidden_act", "gelu_pytorch_tanh"),
-                weights.linear(f"{name}.mlp.fc2", width, inner),
-            )
+            mlp_norm = weights.layer_norm(f"{name}.layer_norm2", width, eps)
+            mlp = plain_mlp(vision, weights, mlp_norm, f"{name}.mlp.fc", width, inner)
             norm = weights.layer_norm(f"{name}.layer_norm1", width, eps)
             return Block(projecting(norm, head_size, *qkv), output, mlp)
 

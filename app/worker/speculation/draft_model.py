@@ -60,7 +60,8 @@ class DraftModel(Proposer):
         for seq_index in (admission.seq_index for admission in plan.admissions):
             self._computed[seq_index] = 0
             if not self.states:  # which must see every token
-                self._reused[seq_index] = starts[seq_index] // self._block_size
+                # It has no chunk if an image has to wait for the next step.
+                self._reused[seq_index] = starts.get(seq_index, 0) // self._block_size
         for seq_index, _, first, blocks in plan.new_blocks:
             self._complete[blocks[max(self._reused[seq_index] - first, 0) :]] = False
         return wanted
