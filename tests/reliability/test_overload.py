@@ -2,20 +2,21 @@
 
 import asyncio
 import json
+import os
 import resource
 import socket
+import subprocess
 import sys
 from collections import Counter
 
 import aiohttp
 import pytest
-import schemathesis
-from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 from tailrace.kv_cache.manager import CacheManager
 from tailrace.protocol import StepResult
 from tailrace.scheduler.scheduler import Scheduler
 from tailrace.scheduler.sequence import Sequence
+from tests.reliability import fuzz
 from tests.support.server import Server, wait_until
 
 
@@ -102,42 +103,12 @@ def test_huge_requests_are_refused_for_what_they_are(tiny_server, path, body, ca
 
 
 def test_no_request_from_the_openapi_document_is_a_server_error(tiny_folder):
-    called = Counter()
-    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
-    sound = {
-        "/v1/completions": {"prompt": "a"},
-        "/v1/chat/completions": chat,
-        "/v1/responses": {"input": "a"},
-        "/v1/responses/input_tokens": {"input": "a"},
-        "/v1/messages": chat,
-        "/v1/messages/count_tokens": chat,
-        "/tokenize": {"prompt": "a"},
-    } | {path: {"inputs": "a"} for path in ("/", "/generate", "/generate_stream")}
-
-    @settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(data=strategies.data())
-    def fuzz(cases, data):
-        case = data.draw(cases)
-        # Among many odd fields one is always refused, so half of the requests keep only a few.
-        if isinstance(case.body, dict) and case.body and data.draw(strategies.booleans()):
-            kept = data.draw(strategies.lists(strategies.sampled_from([*case.body]), max_size=3))
-            case.body = sound.get(case.path, {}) | {key: case.body[key] for key in kept}
-        response = case.call_and_validate(
-            checks=[schemathesis.checks.not_a_server_error], timeout=120
-        )
-        called[case.path, response.status_code] += 1
-
-    flags = "--chat-template", "{{ messages[0].content[:4] }}:", "--max-model-len", 24
+    flags = "--chat-template", "{{ messages[0].content[:4] }}:", "--max-model-len", 24, "--seed", 0
     with Server(tiny_folder, *flags) as server:
-        document = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
-        for operation in document.get_all_operations():
-            for mode in (
-                schemathesis.GenerationMode
-                if operation.ok().body
-                else [schemathesis.GenerationMode.POSITIVE]
-            ):
-                fuzz(operation.ok().as_strategy(generation_mode=mode))
+        command = [sys.executable, fuzz.__file__, server.url]
+        output = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "0"})
         assert "Traceback" not in server.log
-    for path in sound:
-        assert called[path, 200], path
-        assert called[path, 400] + called[path, 422], path
+    called = Counter(output.decode().splitlines())
+    for path in fuzz.SOUND:
+        assert called[f"{path} 200"], path
+        assert called[f"{path} 400"] + called[f"{path} 422"], path
