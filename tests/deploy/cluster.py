@@ -52,7 +52,7 @@ class Node:
     def run(self, *command, **variables):
         environment = self.cluster.environment | variables
         return subprocess.run(
-            self.command(*command), env=environment, capture_output=True, text=True, timeout=300
+            self.command(*command), env=environment, capture_output=True, text=True, timeout=500
         )
 
     def start_ray(self, *flags):

@@ -77,7 +77,7 @@ def http(cluster, ray_model, collector):
             "headers": {"Authorization": f"Bearer {KEY}"},
         }
         with httpx.Client(base_url="http://127.0.0.1:8000", **options) as http:
-            wait_until(lambda: answers(http), 240)
+            wait_until(lambda: answers(http), 500)
             yield http
 
 

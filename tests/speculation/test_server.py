@@ -7,7 +7,7 @@ import pytest
 
 from tests.speculation.heads import TAPS, Eagle
 from tests.support import tiny
-from tests.support.server import Server, read_events, run_cli, wait_until
+from tests.support.server import Server, read_events, run_cli, suspended
 
 FEW = dict.fromkeys(b"abc", 12)
 COMMON = {"prompt": "abcabbacabcc" * 3, "max_tokens": 80, "seed": 1, "logprobs": 2}
@@ -64,7 +64,7 @@ def mixed_verdicts(server):
 
 
 def compare_until_mixed(server, compare):
-    """A random head is right only by chance, and how often it may draft depends on the clock."""
+    """A random head is right only by chance, and how often it drafts on who shares its steps."""
     with mixed_verdicts(server) as are_mixed:
         for round_ in range(50):
             compare(round_)
@@ -93,16 +93,15 @@ def test_grammars(plain, drafting):
 
 
 def test_a_stream_outlives_its_worker(plain, drafting):
-    body, tokens = COMMON | {"max_tokens": 900, "logprobs": None}, []
-    (worker,) = drafting.workers
+    body, (worker,) = COMMON | {"max_tokens": 900, "logprobs": None}, drafting.workers
     request = drafting.http.stream("POST", "/v1/completions", json=body | {"stream": True})
-    with mixed_verdicts(drafting), request as response:
-        for event in read_events(response):
-            tokens += [] if event == "[DONE]" else event["choices"][0]["token_ids"]
-            if worker and len(tokens) > 30:
-                worker = worker.kill()
+    with mixed_verdicts(drafting), suspended(worker), request as response:
+        drafting.advance([worker], tokens=30)
+        worker.kill()
+        *events, _ = read_events(response)
+    tokens = [token for event in events for token in event["choices"][0]["token_ids"]]
     assert tokens == plain.choice(**body)["token_ids"]
-    wait_until(lambda: drafting.metric("worker_restarts_total") == 1)
+    assert drafting.metric("worker_restarts_total") == 1
 
 
 def test_a_different_tokenizer_is_refused(pair, tmp_path):
