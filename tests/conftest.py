@@ -6,6 +6,7 @@ import signal
 import hypothesis
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 from tests.support import tiny
 from tests.support.offline import RankPool
@@ -23,6 +24,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# Else it draws from the constants of whichever modules the earlier tests have imported.
+providers._get_local_constants = providers.Constants
 
 
 @pytest.hookimpl(wrapper=True)
