@@ -162,7 +162,9 @@ class EngineSettings(Settings):
         None, "A host that images may be fetched from, or *.example.com. Default: none."
     )
     max_model_len: int | None = flag(
-        None, "Longest prompt plus output. Default: what the model and the cache allow.", minimum=2
+        None,
+        "Longest prompt plus output. Default: what the model and the cache allow, up to 1,048,576.",
+        minimum=2,
     )
     max_num_seqs: int = flag(256, "Sequences that run at once.", minimum=1)
     max_num_batched_tokens: int | None = flag(

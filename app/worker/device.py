@@ -17,6 +17,9 @@ from ..sharding.group import DistributedGroup, Group
 
 log = logging.getLogger(__name__)
 
+_LONGEST_DEFAULT = 2**20  # the token table and RoPE's grow with the context, at the cache's cost
+_TABLE_CELLS = 2**31  # the token table is indexed in 32 bits
+
 
 def open_device(settings: EngineSettings, rank: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
@@ -134,10 +137,15 @@ def _back_end(settings: EngineSettings, device: torch.device, dtype: torch.dtype
 def choose_limits(
     settings: EngineSettings, device: torch.device, max_positions: int, extrapolates: bool
 ) -> Limits:
-    context = settings.max_model_len or max_positions
+    context = settings.max_model_len or min(max_positions, _LONGEST_DEFAULT)
     if context > max_positions and not extrapolates:
         raise StartupError(
             f"--max-model-len is {context}, but the model reaches only {max_positions} tokens."
+        )
+    if (settings.max_num_seqs + 1) * (context + 1) > _TABLE_CELLS:
+        raise StartupError(
+            f"{settings.max_num_seqs} sequences of {context} tokens are more than a worker can "
+            "index; lower --max-num-seqs or --max-model-len until their product is under 2 billion."
         )
     tokens = settings.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
     return Limits(min(tokens, settings.max_num_seqs * context), settings.max_num_seqs, context)

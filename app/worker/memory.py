@@ -53,7 +53,7 @@ class MemoryGauge:
         if room < 1 or blocks < 1:
             raise StartupError(
                 "No memory is left for the cache: raise --gpu-memory-utilization, "
-                "or lower --max-num-batched-tokens or --max-num-seqs."
+                "or lower --max-num-batched-tokens, --max-num-seqs or --max-model-len."
             )
         if blocks > room:
             raise StartupError(

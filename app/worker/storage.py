@@ -11,6 +11,14 @@ from torch import Tensor
 from ..ops.base import Heads
 
 
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU they are NumPy's, which cost no memory until they are written."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    as_bytes = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
+    return torch.from_numpy(as_bytes).view(dtype)
+
+
 class Storage:
     """Where the layers of each cache group lie in the pool's memory, [part, block, byte].
 
@@ -36,10 +44,7 @@ class Storage:
 
     def allocate(self, num_blocks: int, device: torch.device) -> Tensor:
         """Zeroed, because attention multiplies the unused slots of a block by zero."""
-        shape = self.parts, num_blocks, self.part_bytes
-        if device.type == "cpu":  # NumPy's zeros cost no memory until they are written
-            return torch.from_numpy(np.zeros(shape, np.uint8))
-        return torch.zeros(shape, dtype=torch.uint8, device=device)
+        return lazy_zeros((self.parts, num_blocks, self.part_bytes), torch.uint8, device)
 
     def layer(self, memory: Tensor, index: int) -> Tensor:
         """[block, key or value, head, token, dim]. Latent attention has only keys."""

@@ -12,6 +12,7 @@ from ..models.batch import Chunks, Packing, pack
 from ..ops.base import DRAW, Ints, Limits, Ops
 from ..ops.tiles import unroll
 from ..protocol import Sampling, StepPlan
+from .storage import lazy_zeros
 
 NO_LOGPROBS = -1
 Biases = NDArray[np.void]
@@ -31,7 +32,7 @@ class TokenTable:
         self._ops, self.block_tables = ops, block_tables  # [cache group, seq_index, table index]
         # On the device, so that a sampled token feeds the next step without a trip to the host.
         shape = limits.sequences + 1, limits.context + 1
-        self.tokens = torch.zeros(shape, dtype=torch.int32, device=ops.device)
+        self.tokens = lazy_zeros(shape, torch.int32, ops.device)
         self.spare_cell = limits.sequences * shape[1]  # for what is drawn but not wanted
 
     def set_tokens(

@@ -62,6 +62,7 @@ def test_a_config_that_does_not_fit(tmp_path, variant, changes, words):
         ({"max_model_len": 2000}, "reaches only 1024"),
         ({"max_model_len": 500, "kv_cache_tokens": 64}, "only 64 tokens"),
         ({"kv_cache_tokens": 2 * 10**9}, "lower --kv-cache-tokens"),
+        ({"max_num_seqs": 2**21}, "lower --max-num-seqs or --max-model-len"),
         ({"attention": "flash-attn"}, "needs a GPU"),
     ],
 )
