@@ -115,8 +115,14 @@ def test_a_workers_refusal_reaches_the_user(tiny_model, tmp_path):
 
 def test_tables_that_outgrow_the_host_are_a_mistake_too(tiny_model, tmp_path):
     tiny.edit_json(tiny.save(tiny_model, tmp_path) / "config.json", max_position_embeddings=2**17)
-    with pytest.raises(StartupError, match=r"does not fit.*--max-num-seqs"):
-        Offline(tmp_path, max_num_seqs=2**30)  # beyond the address space, so no host grants it
+    process = psutil.Process()
+    limits = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**32, limits[1]))
+    try:
+        with pytest.raises(StartupError, match=r"does not fit.*--max-num-seqs"):
+            Offline(tmp_path, max_num_seqs=16_000)  # a token table of 8 GB
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, limits)
 
 
 @pytest.mark.parametrize(
