@@ -10,13 +10,13 @@ from tailrace.errors import StartupError
 from tailrace.protocol import DropAdapter, LoadAdapter
 from tests.lora.support import STYLES, crowd, save_adapter
 from tests.lora.test_engine import TARGETS
-from tests.lora.test_server import TEXT, peft_tokens
+from tests.lora.test_server import TEXT, peft_tokens, streamed_logprobs
 from tests.speculation.heads import Eagle
 from tests.speculation.support import generate
 from tests.support import tiny
 from tests.support.hybrids import save_hybrid
 from tests.support.offline import Offline
-from tests.support.server import Server, read_events
+from tests.support.server import Server
 from tests.support.variants import VARIANTS
 from tests.training.support import pause_during
 
@@ -119,16 +119,12 @@ def test_a_bad_adapter_changes_nothing(server, adapters, tmp_path):
 
 
 def test_a_stream_keeps_its_adapter_through_a_change_and_a_crash(server, adapters, tmp_path):
-    def logprobs(response):
-        *events, _ = read_events(response)
-        return [x for event in events for x in event["choices"][0]["logprobs"]["token_logprobs"]]
-
     (first, _), (second, model), *_ = adapters.items()
     folder, workers = shutil.copytree(first, tmp_path / "step"), server.workers
     body = {"model": "s", "prompt": TEXT, "seed": 1, "max_tokens": 40, "ignore_eos": True}
     body |= {"logprobs": 0, "stream": True}
     assert post(server, "load", "s", folder).is_success
-    wanted = logprobs(server.http.post("/v1/completions", json=body))
+    wanted = streamed_logprobs(server.http.post("/v1/completions", json=body))
     with ThreadPoolExecutor() as pool:
         kept = pause_during(
             server, "keep", pool, lambda: server.http.post("/v1/completions", json=body)
@@ -137,7 +133,7 @@ def test_a_stream_keeps_its_adapter_through_a_change_and_a_crash(server, adapter
         shutil.rmtree(folder)
         workers[1].kill()
         assert server.http.post("/resume").is_success
-    assert logprobs(kept.result()) == wanted
+    assert streamed_logprobs(kept.result()) == wanted
     assert answer(server, "s")[0] == peft_tokens(model, PROMPT)
 
 

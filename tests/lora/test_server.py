@@ -72,24 +72,25 @@ def test_every_api_picks_by_name(server, tiny_model, adapters, name):
     assert ids == peft_tokens(model, [tiny.BOS, *prompt])
 
 
+def streamed_logprobs(response):
+    *events, _ = read_events(response)
+    return [x for event in events for x in event["choices"][0]["logprobs"]["token_logprobs"]]
+
+
 def test_streams_outlive_a_worker_with_the_same_bits(server):
     def begin(name):
         body = {"model": name, "prompt": TEXT, "seed": 1, "max_tokens": 60, "ignore_eos": True}
         body |= {"logprobs": 0, "stream": True}
         return streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
 
-    def logprobs(response):
-        *events, _ = read_events(response)
-        return [x for event in events for x in event["choices"][0]["logprobs"]["token_logprobs"]]
-
     names, (worker,) = ["a0", "a1", "a2", "a3", "tiny"], server.workers
     with ExitStack() as streams:
-        alone = [logprobs(begin(name)) for name in names]
+        alone = [streamed_logprobs(begin(name)) for name in names]
         with suspended(worker):
             together = list(map(begin, names))
             server.advance([worker], tokens=30)
             worker.kill()
-        assert list(map(logprobs, together)) == alone
+        assert list(map(streamed_logprobs, together)) == alone
     assert server.metric("worker_restarts_total") == 1
 
 
