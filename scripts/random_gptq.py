@@ -15,15 +15,14 @@ _LAYER_MATRIX = re.compile(r".*\.\d+\..*(?<!relative_attention_bias)\.weight")
 
 
 def random_layer(outputs: int, inputs: int, bits: int, size: int) -> dict[str, torch.Tensor]:
-    """Uniform codes around zeros that alternate, for weights of mean 0 and spread 0.02."""
+    """Odd codes around the middle, for weights of mean 0 and spread 0.02. vLLM needs symmetry."""
     groups, per_word = -(-inputs // size), 32 // bits
     words = torch.empty(inputs // per_word, outputs // 2, dtype=torch.int64).random_(-(2**63), None)
-    middle = sum((2 ** (bits - 1) - 1) << bits * place for place in range(per_word))
-    zeros = torch.full((groups, outputs // per_word), middle, dtype=torch.int32)
-    zeros[::2] -= middle // (2 ** (bits - 1) - 1)
+    ones = sum(1 << bits * place for place in range(per_word))
+    middle = ones * (2 ** (bits - 1) - 1)  # zeros are stored less one
     return {
-        "qweight": words.view(torch.int32),
-        "qzeros": zeros,
+        "qweight": words.view(torch.int32) | ones,
+        "qzeros": torch.full((groups, outputs // per_word), middle, dtype=torch.int32),
         "scales": torch.full((groups, outputs), 0.02 * 12**0.5 / 2**bits, dtype=torch.float16),
         "g_idx": torch.arange(inputs, dtype=torch.int32) // size,
     }
@@ -53,7 +52,7 @@ def write(source: Path, folder: Path, bits: int, group_size: int) -> None:
         "bits": bits,
         "group_size": group_size,
         "desc_act": False,
-        "sym": False,
+        "sym": True,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
