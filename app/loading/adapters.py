@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from ..errors import StartupError
 from ..ops.base import Ops
+from ..ops.host_copy import copy_threads
 from ..ops.lora import AdaptedLinear, PackedAdapter, Targets, padded
+from ..ops.threads import torch_threads
 from ..protocol import Start
 from ..sharding.layers import Linear, Outputs, Projection
 from .adapter_config import AdapterConfig
@@ -91,9 +94,10 @@ class _Adapter:
     def append(self, matrices: Matrices, dtype: torch.dtype) -> None:
         self._index.append((len(matrices[0]) if matrices else 0, self._size))
         for matrix in matrices:
-            spare = padded(matrix.shape[1]) - matrix.shape[1]
-            self._pieces.append(F.pad(matrix.to(dtype, copy=True), (0, spare)).flatten())
-            self._size += len(self._pieces[-1])
+            piece = torch.zeros(len(matrix), padded(matrix.shape[1]), dtype=dtype)
+            piece[:, : matrix.shape[1]] = matrix
+            self._pieces.append(piece.flatten())
+            self._size += piece.numel()
 
     def check_copy(self, module: str, ours: _Sample | None) -> None:
         """PEFT saves the embedding and the head whole if it adapts either, or they were resized."""
@@ -117,7 +121,7 @@ class _Adapter:
                     "merge it into its base model, or serve text with --language-model-only."
                 )
 
-    def pack(self, pinned: bool) -> PackedAdapter:
+    def pack(self) -> PackedAdapter:
         for name in sorted(self._unread.values()):
             if not is_harmless(name, self._file, ModelConfig({})):
                 raise StartupError(
@@ -130,7 +134,7 @@ class _Adapter:
         self._pieces = []
         if not all(map(math.isfinite, weights.aminmax())):
             raise StartupError(f"Its weights are not all finite in {weights.dtype}.")
-        return PackedAdapter(*(each.pin_memory() if pinned else each for each in (weights, index)))
+        return PackedAdapter(weights, index)
 
     def _stored_module(self, projection: Projection, lookup: bool) -> str:
         """The module's name in the adapter, if that has both its matrices."""
@@ -226,13 +230,21 @@ class AdapterLoader:
     def finish(self) -> list[PackedAdapter]:
         """The adapters that it was made with. Call once the model has loaded."""
         adapters, self._first = self._first, []
-        return [self._pack(adapter, self._restarted) for adapter in adapters]
+        return self._pack_all(adapters, self._restarted)
 
     def pack(self, name: str, folder: Path, vetted: bool) -> PackedAdapter:
         """One that is `vetted` has suited the model before, whose weights may since have moved."""
         with about_adapter(name):
             adapter = _Adapter(name, folder, self._prefix)
-        return self._pack(adapter, vetted)
+        return self._pack_all([adapter], vetted)[0]
+
+    def _pack_all(self, adapters: list[_Adapter], vetted: bool) -> list[PackedAdapter]:
+        """A thread for each. Torch's own would wait for each other after every small copy."""
+        with torch_threads(1), ThreadPoolExecutor(copy_threads()) as pool:
+            packed = pool.map(partial(self._pack, vetted=vetted), adapters)
+            if self._device.type != "cuda":
+                return list(packed)
+            return [PackedAdapter(p.weights.pin_memory(), p.index.pin_memory()) for p in packed]
 
     def _pack(self, adapter: _Adapter, vetted: bool) -> PackedAdapter:
         with about_adapter(adapter.name):
@@ -255,7 +267,7 @@ class AdapterLoader:
                 self._compare_base(adapter.config.base, *self._embedding)
             if self._has_tower:
                 adapter.check_spares_tower()
-            return adapter.pack(pinned=self._device.type == "cuda")
+            return adapter.pack()
 
     def _compare_base(self, base: str, embedding: str, ours: _Sample) -> None:
         """Models of one shape differ in their embeddings, which quantizers leave as they are."""
@@ -296,8 +308,9 @@ def _local_tensor(model: str, name: str, prefix: str) -> Tensor | None:
 def _cut(matrix: Tensor, cuts: Sequence[range]) -> Tensor:
     """These columns. Those past the end, as in the last share of a vocabulary, are zeros."""
     parts = [matrix[:, cut.start : cut.stop : cut.step] for cut in cuts]
-    joined = torch.cat(parts, 1)
-    return F.pad(joined, (0, sum(map(len, cuts)) - joined.shape[1]))
+    joined = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    missing = sum(map(len, cuts)) - joined.shape[1]
+    return F.pad(joined, (0, missing)) if missing else joined
 
 
 def _matrix_names(projection: Projection, lookup: bool) -> list[str]:

@@ -2,8 +2,6 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +15,7 @@ from ..loading.checkpoint import Checkpoint
 from ..loading.model_config import ModelConfig
 from ..models.spec import ModelSpec, T5Spec
 from ..ops.base import Limits, Ops
+from ..ops.threads import torch_threads
 from ..protocol import Image
 from .device import choose_limits
 
@@ -73,7 +72,8 @@ class ImageEncoder:
         if image.digest not in self._kept:
             shape = image.height, image.width, 3
             pixels = np.frombuffer(image.pixels, np.uint8)[-math.prod(shape) :].reshape(shape)
-            with _threads(self._threads):
+            # Once the model has loaded, torch keeps to one. On a CPU the tower needs them all.
+            with torch_threads(self._threads):
                 embeddings = self.tower(self._ops.upload(pixels.copy()))
             self._kept[image.digest] = embeddings
             self._kept_bytes += embeddings.nbytes
@@ -100,14 +100,3 @@ class ImageEncoder:
         embeddings = self.tower(self._ops.upload(np.zeros((height, width, 3), np.uint8)))
         working = torch.cuda.memory_reserved() - resting
         return int(growth * working + max(_KEPT_BYTES, growth * embeddings.nbytes))
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """Once the model has loaded, torch keeps to one thread. On a CPU the tower needs them all."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

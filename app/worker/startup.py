@@ -20,6 +20,7 @@ from ..loading.inventory import Inventory, Overwrite, Rehearsal, Untracked
 from ..loading.transfer import sharing_the_gil, transfers
 from ..ops.base import Ops
 from ..ops.findings import FINDINGS, remembered
+from ..ops.threads import torch_threads
 from ..protocol import SLEEPING_PARTS, Progress, Ready, Start
 from ..sharding.group import Unconnected
 from .device import choose_ops, join_group, open_device
@@ -95,15 +96,11 @@ class LoadedModel:
             raise StartupError(
                 f"It would run in {dtype}, but the model runs in {self._dtype}; start with --dtype."
             )
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self._threads)  # as many as the first load had
-        try:
+        with torch_threads(self._threads):  # as many as the first load had
             if _keeps_addresses(self._device):
                 self._overwrite(start, tensors)
             else:
                 self._rebuild(source)
-        finally:
-            torch.set_num_threads(threads)
         self.start, self._weights_dropped = start, False
 
     def sleep(self, level: int) -> None:
