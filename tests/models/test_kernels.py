@@ -268,6 +268,18 @@ def test_attention(dtype, heads, kind, chip):
     assert_close(got, wanted, dtype)
 
 
+@pytest.mark.parametrize("crowd", [1, 9], ids=["alone", "in a crowd"])
+def test_more_segments_than_are_merged_at_once(crowd):
+    heads, dtype = Heads(4 if crowd == 1 else 64, 1, 16), torch.float16
+    scene, scoring = Scene(heads, dtype, 9300), scoring_of("plain", heads)
+    chunks = [(0, 9214, 3), *[(1, 0, 1)] * (crowd - 1)]
+    ops, reference = CudaOps(DEVICE, dtype, CHIP), ReferenceOps(DEVICE, dtype)
+    got = scene.attend(ops, chunks, scoring)
+    assert_close(got, scene.attend(reference, chunks, scoring), dtype)
+    if ON_GPU:
+        assert torch.equal(got[:3], scene.attend(ops, [(0, 9214, 70)], scoring)[:3])
+
+
 @gpu
 @pytest.mark.parametrize(("heads", "kind", "chip"), ATTENTION_CASES)
 def test_attention_gives_a_token_the_same_bits_in_any_job(dtype, heads, kind, chip):
@@ -279,7 +291,8 @@ def test_attention_gives_a_token_the_same_bits_in_any_job(dtype, heads, kind, ch
     whole = scene.attend(ops, [(0, 0, 2100), (1, 0, 2100)], scoring).view(2, 2100, -1)
     decodes = [(seq, start, 1) for start in range(0, 2100, 17) for seq in (0, 1)]
     verifies = [(0, start, 5) for start in range(3, 2090, 127)]
-    for chunks in (decodes, verifies, [(1, 333, 1001), (0, 1023, 70)]):
+    alone = [[(0, start, count)] for start in (7, 509, 1024, 2090) for count in (1, 5)]
+    for chunks in (decodes, verifies, [(1, 333, 1001), (0, 1023, 70)], *alone):
         wanted = torch.cat([whole[seq, start : start + count] for seq, start, count in chunks])
         assert torch.equal(scene.attend(ops, chunks, scoring), wanted)
 

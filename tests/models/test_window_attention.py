@@ -23,19 +23,20 @@ def test_blocks_before_the_window_are_not_needed(window):
     for table, end in zip(freed, ENDS, strict=True):
         table[: (end - window) // 64] = PAGES
 
-    def attend(tables, declared, split_tokens):
-        chunks = np.array([[at, end - 1, 1] for at, end in enumerate(ENDS)], np.int32).T
+    def attend(tables, declared, split_tokens, ends=ENDS):
+        chunks = np.array([[at, end - 1, 1] for at, end in enumerate(ends)], np.int32).T
         spans = pack(*chunks, tables, 64, declared).spans
         attention = ops.attention(HEADS, Limits(len(ENDS), len(ENDS), 64 * PAGES))
         attention.limits = Limits(len(ENDS), split_tokens, 64 * PAGES)
         attention.plan(spans)
-        result = torch.full_like(queries, torch.nan, dtype=torch.float32)
+        own = queries[: len(ends)]
+        result = torch.full_like(own, torch.nan, dtype=torch.float32)
         positions = torch.from_numpy(spans.positions).to(DEVICE)
-        return attention.attend_into(result, queries, cache, positions, scoring)
+        return attention.attend_into(result, own, cache, positions, scoring)
 
     wanted = attend(whole, 0, 3)
     assert wanted.isfinite().all()
-    for split_tokens in (3, 1):
+    for split_tokens, ends in (3, ENDS), (1, ENDS), (1, ENDS[:1]):
         # The interpreter's dot rounds a row by its place in the tile.
-        error = (attend(freed, window, split_tokens) - wanted).abs().max()
+        error = (attend(freed, window, split_tokens, ends) - wanted[: len(ends)]).abs().max()
         assert error <= (0 if wanted.is_cuda else 1e-5)

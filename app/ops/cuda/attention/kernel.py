@@ -285,6 +285,36 @@ def attention_kernel(
 
 
 @triton.jit
+def _merge_parts(
+    tensors: "Any",
+    first: tl.tensor,
+    end: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """The order is fixed, but the loads of `AT_ONCE` parts can wait for memory together."""
+    result, part_totals, part_stats, sinks = tensors
+    heads = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
+    dims, state = tl.arange(0, DIMS)[None, :], _empty(HEAD_BLOCK, DIMS)
+    for start in range(first, end, AT_ONCE):
+        parts = ()
+        for step in tl.static_range(AT_ONCE):
+            slots = (start + step) * HEADS + heads
+            live = slots < end * HEADS
+            peak = tl.load(part_stats + 2 * slots, live, -1e30)
+            mass = tl.load(part_stats + 2 * slots + 1, live, 0.0)
+            total = tl.load(part_totals + slots[:, None] * DIMS + dims, live[:, None], 0.0)
+            parts += ((peak, mass, total),)  # type: ignore[assignment]
+        for step in tl.static_range(AT_ONCE):
+            state = _merge(state, parts[step])
+    cells = (tl.program_id(0) * HEADS + heads)[:, None] * DIM + dims
+    tl.store(result + cells, _output(state, sinks, heads), dims < DIM)
+
+
+@triton.jit
 def merge_kernel(
     plan: tl.tensor,
     tickets: tl.tensor,
@@ -298,6 +328,7 @@ def merge_kernel(
     HEAD_BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """A program takes a block of one token's heads, or one head if the grid has room for that."""
     admit_next(EARLY)
     token = tl.program_id(0)
     first, end = tl.load(plan + HEADER + token), tl.load(plan + HEADER + token + 1)
@@ -305,12 +336,10 @@ def merge_kernel(
     if token + tl.program_id(1) == 0:
         tl.store(tickets + tl.arange(0, 2), 0)  # for the next layer
     if first < end:
-        heads = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
-        dims = tl.arange(0, DIMS)[None, :]
-        state = _empty(HEAD_BLOCK, DIMS)
-        for part in tl.range(first, end, loop_unroll_factor=4):
-            slots = part * HEADS + heads
-            peak, mass = tl.load(part_stats + 2 * slots), tl.load(part_stats + 2 * slots + 1)
-            state = _merge(state, (peak, mass, tl.load(part_totals + slots[:, None] * DIMS + dims)))
-        cells = (token * HEADS + heads)[:, None] * DIM + dims
-        tl.store(result + cells, _output(state, sinks, heads), dims < DIM)
+        tensors = result, part_totals, part_stats, sinks
+        alone: tl.constexpr = max(1, min(16, 2048 // DIMS))  # parts that fit in the registers
+        in_blocks: tl.constexpr = max(1, min(8, 2560 // (DIMS * HEAD_BLOCK)))
+        if tl.num_programs(1) == HEADS:
+            _merge_parts(tensors, first, end, HEADS, DIM, DIMS, 1, alone)
+        else:
+            _merge_parts(tensors, first, end, HEADS, DIM, DIMS, HEAD_BLOCK, in_blocks)

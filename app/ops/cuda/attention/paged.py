@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # Steps up to this size are mostly decoding. It is a graph's size, so padding never crosses it.
 _DECODING_TOKENS = 256
 _FEW_TOKENS = 8  # a graph's size too
+_HEAD_BLOCK = 4  # heads that one program merges, unless that would leave the GPU half empty
 _COMPARED_VALUES = 2**23  # another order of sums changes about one 16-bit value in 100,000
 
 
@@ -161,9 +162,12 @@ class PagedAttention(Attention):
                 EARLY=self._early,
                 **options,
             )
-        grid = min(len(queries), self.limits.sequences), triton.cdiv(heads.query, 4)
-        sizes = heads.query, heads.value_dim, self._dims, 4
-        launch(merge_kernel, grid, *shared, *sizes, self._early, num_warps=1)
+        tokens = min(len(queries), self.limits.sequences)
+        head_block = 1 if tokens * heads.query <= 4 * self._chip.sm_count else _HEAD_BLOCK
+        grid = tokens, triton.cdiv(heads.query, head_block)
+        sizes = heads.query, heads.value_dim, self._dims, _HEAD_BLOCK
+        # Left to choose, ptxas saves registers by delaying the loads.
+        launch(merge_kernel, grid, *shared, *sizes, self._early, num_warps=1, maxnreg=128)
         return result
 
     def _pages(self, cache: Tensor, scoring: Scoring) -> tuple[Any, ...]:
@@ -174,8 +178,8 @@ class PagedAttention(Attention):
         return pages, None, None
 
     def _launches_narrow(self, tokens: int) -> bool:
-        """For a few tokens, a second kernel would cost more than it saves."""
-        return self._has_narrow and tokens > _FEW_TOKENS
+        """For one token, a second kernel would cost more than it saves."""
+        return self._has_narrow and tokens > 1
 
     def _prefill_for(self, tokens: int) -> "PrefillKernel | None":
         """Heads of 256 decode on it too: Triton's build for them spills, and none is narrow."""

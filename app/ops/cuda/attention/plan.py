@@ -13,6 +13,8 @@ Most decoding jobs have a few rows and one segment. Where there are many such na
 in a list of their own, for programs with a quarter of the rows.
 """
 
+from bisect import bisect_right
+
 import numpy as np
 
 from ...base import Ints, Limits, Spans
@@ -46,7 +48,10 @@ def plan_jobs(
     """
     counts = spans.cu_seqlens[1:] - spans.cu_seqlens[:-1]
     seen = spans.causal_limits + 1 if causal else spans.key_counts.repeat(counts)
-    offsets, runs = _runs(spans, counts, seen, split_tokens)
+    if len(counts) == 1 and len(seen) <= min(MAX_SPLIT_CHUNK, split_tokens):
+        offsets, runs = _lone_runs(seen.tolist(), spans.window, split_tokens)
+    else:
+        offsets, runs = _runs(spans, counts, seen, split_tokens)
     jobs, tables_at = runs * np.array([group, group, 1, 1, 1, 1], np.int32), HEADER + len(offsets)
     if jobs[:, 1].max() > tile:
         run, first, rows = cut_into_tiles(jobs[:, 0], jobs[:, 1], tile)
@@ -65,6 +70,27 @@ def plan_jobs(
     longest_first = jobs[(-keys).argsort(kind="stable")]
     pieces = header, offsets, spans.block_tables.ravel(), longest_first.ravel()
     return np.concatenate(pieces, dtype=np.int32)
+
+
+def _lone_runs(seen: list[int], window: int, split_tokens: int) -> tuple[Ints, Ints]:
+    """As `_runs`, for one sequence that decodes, in a tenth of the time.
+
+    The device waits for these plans between a verdict on drafts and the next step.
+    """
+    skipped = max(seen[-1] - len(seen) - window + 1, 0) // SEGMENT if window else 0
+    lows, offsets = (
+        range(skipped * SEGMENT, seen[-1], SEGMENT),
+        np.zeros(split_tokens + 1, np.int32),
+    )
+    if not 1 < len(lows) <= MAX_PARTS // len(seen):
+        return offsets, np.array([(0, len(seen), 0, lows[0], seen[-1], 0)], np.int32)
+    offsets[1 : len(seen) + 1] = [-(-keys // SEGMENT) - skipped for keys in seen]
+    runs = [
+        (first, len(seen) - first, 0, low, min(low + SEGMENT, seen[-1]), part)
+        for part, low in enumerate(lows, 1)
+        for first in [bisect_right(seen, low)]
+    ]
+    return offsets.cumsum(dtype=np.int32), np.array(runs, np.int32)
 
 
 def _runs(spans: Spans, counts: Ints, seen: Ints, split_tokens: int) -> tuple[Ints, Ints]:
