@@ -88,9 +88,9 @@ def test_a_whole_model_in_tritons_interpreter(tiny_model, tiny_folder, adapters,
     folders, prompt = list(adapters)[1:3], PROMPT[:3]
     variants, launch = set(), cuda_lora.launch
 
-    def record(kernel, grid, *args, **options):
+    def record(kernel, grid, *args):
         variants.add(tuple(arg for arg in args if not isinstance(arg, torch.Tensor)))
-        launch(kernel, grid, *args, **options)
+        launch(kernel, grid, *args)
 
     monkeypatch.setattr(cuda_lora, "launch", record)
     engine = Offline(tiny_folder, adapters=folders, max_num_seqs=3)

@@ -2,6 +2,7 @@
 
 A program takes one tile of the plan. Both kernels and the order of their sums are the same for
 every token count. The grid has room for the most tiles that there can be, so a graph can replay it.
+A program reads its first weights while the kernel before it still runs.
 """
 
 import numpy as np
@@ -16,8 +17,7 @@ from .launch import await_inputs, launch
 
 _TILE, _ROW_UNIT = tl.constexpr(TILE), tl.constexpr(ROW_UNIT)
 _RANKS = tl.constexpr(16)  # at a time
-_INPUTS, _SHRINK_WARPS = 256, 4
-_OUTPUTS, _EXPAND_WARPS = 512, 4
+_INPUTS, _OUTPUTS = tl.constexpr(256), tl.constexpr(512)
 # A few tiles would leave most of the GPU idle, so the inputs are cut into segments.
 _MAX_SEGMENTS, _MIN_SEGMENT = 8, 512
 
@@ -75,7 +75,6 @@ def _shrink_kernel(
     INPUTS: tl.constexpr,
     INPUT_STEP: tl.constexpr,
     LOOKUP: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
     segment, module, block = tl.program_id(1), tl.program_id(2) // BLOCKS, tl.program_id(2) % BLOCKS
     tokens, rank, a = _read_plan(
@@ -90,21 +89,21 @@ def _shrink_kernel(
             total = tl.load(rows + ids, ranks < rank, 0.0).to(tl.float32)
         else:
             values = x + tokens * X_STRIDE + module * INPUT_STEP
-            first = segment * SEGMENT + tl.arange(0, STEP)
+            first = segment * SEGMENT + tl.arange(0, _INPUTS)
             right = tl.load(
                 rows + first[:, None], (ranks < rank) & (first < A_STRIDE)[:, None], 0.0
             )
             await_inputs()
             left = tl.load(values + first[None, :], live & (first < INPUTS)[None, :], 0.0)
             total = tl.dot(left, right)
-            for start in range(STEP, SEGMENT, STEP):
+            for start in range(_INPUTS, SEGMENT, _INPUTS):
                 k = first + start
                 left = tl.load(values + k[None, :], live & (k < INPUTS)[None, :], 0.0)
                 right = tl.load(rows + k[:, None], (ranks < rank) & (k < A_STRIDE)[:, None], 0.0)
                 total = tl.dot(left, right, total)
         cells = _cells(low, module, block, MODULES, BLOCKS, SEGMENTS)
         tl.store(cells + segment * (_TILE * _RANKS), total)
-    elif tl.program_id(0) + segment + tl.program_id(2) == 0:
+    elif tl.program_id(0) + segment + tl.program_id(2) == 0:  # one program must
         await_inputs()
 
 
@@ -132,16 +131,15 @@ def _expand_kernel(
     SEGMENTS: tl.constexpr,
     Y_STRIDE: tl.constexpr,
     ALIGNMENT: tl.constexpr,
-    OUTPUTS: tl.constexpr,
 ) -> None:
-    start, module = tl.program_id(1) * OUTPUTS, tl.program_id(2)
+    start, module = tl.program_id(1) * _OUTPUTS, tl.program_id(2)
     first = tl.multiple_of(tl.load(modules + 3 * module + 1), ALIGNMENT)
     width = tl.multiple_of(tl.load(modules + 3 * module + 2), ALIGNMENT)
     tokens, rank, a = _read_plan(
         plan, modules, index, weights, module, index_stride, weights_stride
     )
     if (rank > 0) & (start < width):
-        columns, stride = start + tl.arange(0, OUTPUTS)[None, :], tl.cdiv(width, _ROW_UNIT)
+        columns, stride = start + tl.arange(0, _OUTPUTS)[None, :], tl.cdiv(width, _ROW_UNIT)
         stride *= _ROW_UNIT
         ranks = tl.arange(0, _RANKS)[:, None]
         b = a + rank.to(tl.int64) * A_STRIDE + ranks.to(tl.int64) * stride + columns
@@ -173,30 +171,21 @@ class TiledLora(Lora):
         self.ops.upload(np.append(np.int32(len(self.tiles)), self.tiles), self._plan)
 
     def add(self, x: Tensor, y: Tensor, targets: Targets) -> None:
-        self._expand(self._shrink(x, targets), y, targets)
-
-    def _shrink(self, x: Tensor, targets: Targets) -> Tensor:
         tiles, modules, inputs = self._max_tiles(len(x)), len(targets.modules), targets.inputs
         blocks = triton.cdiv(targets.max_rank, _RANKS.value)
         segments = 1 if targets.lookup else min(triton.cdiv(inputs, _MIN_SEGMENT), _MAX_SEGMENTS)
-        segment = triton.cdiv(inputs, segments * _INPUTS) * _INPUTS
-        low = x.new_empty(tiles, modules, blocks, segments, TILE, _RANKS.value, dtype=torch.float32)
+        segment = triton.cdiv(inputs, segments * _INPUTS.value) * _INPUTS.value
+        low = y.new_empty(tiles, modules, blocks, segments, TILE, _RANKS.value, dtype=torch.float32)
+        shared = (
+            *(low, self._plan, targets.modules, self.index, self.weights),
+            *(self.index.stride(0), self.weights.stride(0), padded(inputs)),
+            *(modules, blocks, segments),
+        )
         x = x.contiguous()  # a lone row may keep any stride, which would ask for another kernel
-        reading = segment, x.shape[1:].numel(), inputs, targets.input_step, targets.lookup, _INPUTS
-        grid, shared = (tiles, segments, modules * blocks), self._shared(low, targets)
-        launch(_shrink_kernel, grid, x, *shared, *reading, num_warps=_SHRINK_WARPS)
-        return low
-
-    def _expand(self, low: Tensor, y: Tensor, targets: Targets) -> None:
-        grid = len(low), triton.cdiv(targets.max_width, _OUTPUTS), len(targets.modules)
-        writing = y.stride(0), targets.alignment, _OUTPUTS
-        shared = self._shared(low, targets)
-        launch(_expand_kernel, grid, y, *shared, *writing, num_warps=_EXPAND_WARPS)
-
-    def _shared(self, low: Tensor, targets: Targets) -> tuple[Tensor | int, ...]:
-        tensors = low, self._plan, targets.modules, self.index, self.weights
-        strides = self.index.stride(0), self.weights.stride(0), padded(targets.inputs)
-        return *tensors, *strides, *low.shape[1:4]
+        reading = segment, x.shape[1:].numel(), inputs, targets.input_step, targets.lookup
+        launch(_shrink_kernel, (tiles, segments, modules * blocks), x, *shared, *reading)
+        grid = tiles, triton.cdiv(targets.max_width, _OUTPUTS.value), modules
+        launch(_expand_kernel, grid, y, *shared, y.stride(0), targets.alignment)
 
     def _max_tiles(self, tokens: int) -> int:
         return min(tokens, tokens // TILE + len(self.weights))
