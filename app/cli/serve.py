@@ -37,7 +37,8 @@ def serve(
 
     server = dataclasses.replace(server, api_key=server.api_key or keys_from_environment())
     if engine.enable_lora and not engine.enable_admin:  # no route could use the room
-        log.info("--enable-lora has no effect without --enable-admin, which loads adapters later.")
+        if not engine.lora_modules:
+            log.info("--enable-lora has no effect without --lora-modules or --enable-admin.")
         engine = dataclasses.replace(engine, enable_lora=False)
     if not (chosen := model_id or model):
         raise StartupError(
