@@ -30,7 +30,6 @@ SHAPES = {
     "gemma": {"model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360}  # 12B
     | {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8}
     | {"sliding_window": 1024, "max_position_embeddings": 65536},
-    "bert-base": {"model_type": "bert"},
     "falcon-7b": {"model_type": "falcon"},
     "starcoder": {"model_type": "gpt_bigcode", "vocab_size": 49152, "n_positions": 8192}
     | {"n_embd": 6144, "n_head": 48, "n_layer": 40},
@@ -66,8 +65,6 @@ def write(shape: str, folder: Path) -> None:
     pairs = config.is_encoder_decoder
     loader = transformers.AutoModelForSeq2SeqLM if pairs else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
-    if config.model_type == "bert":
-        loader = transformers.AutoModel
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
         model = loader.from_config(config, dtype=torch.bfloat16)
         for parameter in model.parameters():
