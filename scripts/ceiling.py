@@ -12,7 +12,7 @@ class Shape:
     layers: int
     query_width: int
     kv_width: int
-    dense_weights: int  # of a layer on average, in bf16
+    dense_weights: int  # of a layer on average
     head_weights: int
     expert_weights: int = 0  # of one expert
     expert_bits: float = 16
@@ -21,6 +21,7 @@ class Shape:
     windowed_layers: int = 0
     recurrent_layers: int = 0
     state_bytes: int = 0  # of a recurrent layer, which a decoding step reads
+    dense_bits: float = 16
 
 
 _MIXERS = (3 * (12352 + 4096) + 10240 + 4096) // 4  # Qwen3.5: three DeltaNets, then attention
@@ -83,7 +84,7 @@ def ceiling(
     )
     experts = shape.layers * experts_read * shape.expert_weights * shape.expert_bits / 8
     step = max(
-        (2 * (dense + shape.head_weights) + experts) / bytes_per_s,
+        (dense * shape.dense_bits / 8 + 2 * shape.head_weights + experts) / bytes_per_s,
         2 * (active + shape.head_weights) * workload.clients / flops,
     )
     own_keys = sum(j.max_tokens * keys(len(j.prompt) - shared + j.max_tokens / 2) for j in jobs)
@@ -98,10 +99,14 @@ if __name__ == "__main__":
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--clients", type=int, help="as for compare_servers.py")
     parser.add_argument("--experts", type=float, default=0, help="that a decoding layer reads")
+    parser.add_argument("--bits", type=float, help="of a quantized weight, with its scale")
     parser.add_argument("--terabytes-per-s", type=float, default=4.3, help="3.05 for an H100")
     parser.add_argument("--teraflops", type=float, default=690, help="sustained, in bf16")
     args = parser.parse_args()
     workload, rates = WORKLOADS[args.workload], (args.terabytes_per_s * 1e12, args.teraflops * 1e12)
     if args.clients:
         workload = replace(workload, clients=args.clients, requests=max(2 * args.clients, 8))
-    print(round(ceiling(SHAPES[args.shape], workload, *rates, args.experts)))
+    shape = SHAPES[args.shape]
+    if args.bits:
+        shape = replace(shape, dense_bits=args.bits, expert_bits=args.bits)
+    print(round(ceiling(shape, workload, *rates, args.experts)))

@@ -9,7 +9,7 @@ from statistics import median
 
 from ceiling import SHAPES, ceiling
 
-from tailrace.bench.workloads import GPU_WORKLOADS, WORKLOADS
+from tailrace.bench.workloads import WORKLOADS
 
 SERVERS = {"tailrace": ("Tailrace", "#0b7285"), "vllm": ("vLLM", "#adb5bd")}
 
@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path)
     parser.add_argument("chart", type=Path)
-    parser.add_argument("--terabytes-per-s", type=float, default=3.05, help="4.3 for an H200")
+    parser.add_argument("--terabytes-per-s", type=float, default=4.3, help="3.05 for an H100")
     parser.add_argument("--teraflops", type=float, default=690, help="sustained, in bf16")
     args = parser.parse_args()
     runs = defaultdict[tuple[str, str], list[float]](list)
@@ -38,7 +38,7 @@ def main() -> None:
     print("| Workload | Tailrace | vLLM | Ratio | Ceiling | Tailrace's share | vLLM's |")
     print("|---" * 7 + "|")
     groups = []
-    for name in GPU_WORKLOADS:
+    for name in [each for each in WORKLOADS if (each, "tailrace") in runs]:
         limit = ceiling(
             SHAPES["8b"], WORKLOADS[name], args.terabytes_per_s * 1e12, args.teraflops * 1e12
         )
@@ -48,11 +48,13 @@ def main() -> None:
         cells += [f"{ours / theirs:.3f}", f"{limit:,.0f}", f"{ours / limit:.0%}"]
         print(f"| `{name}` | {' | '.join(cells)} | {theirs / limit:.0%} |")
         groups.append(bars(36 + 48 * len(groups), name, {"tailrace": ours, "vllm": theirs}, limit))
+    height = 40 + 48 * len(groups)
     args.chart.write_text(
-        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 280" width="640" '
-        'font-family="sans-serif" font-size="13">\n<rect width="640" height="280" fill="white"/>\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 {height}" width="640" '
+        'font-family="sans-serif" font-size="13">\n'
+        f'<rect width="640" height="{height}" fill="white"/>\n'
         '<text x="10" y="20">Output tokens per second, scaled to each workload\'s ceiling</text>\n'
-        '<path d="M550 28V272" stroke="#868e96" stroke-dasharray="4"/>\n'
+        f'<path d="M550 28V{height - 8}" stroke="#868e96" stroke-dasharray="4"/>\n'
         '<text x="530" y="20">ceiling</text>\n' + "\n".join(groups) + "\n</svg>\n"
     )
 
