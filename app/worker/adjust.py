@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops.base import Ints, Ops
-from ..protocol import Sampling
+from ..protocol import MAX_DRAFTS
 from .tables import SequenceTable, has_penalties
 
 
@@ -20,9 +20,13 @@ def adjust(
     scores: Tensor,
     seq_indices: Ints,
     lengths: Ints,
+    ends: Tensor,
     masks: dict[int, bytes],
 ) -> None:
-    """Change float32 `scores` in place. Row i follows `lengths[i]` tokens of its sequence."""
+    """Change float32 `scores` in place. Row i follows `ends[i]` tokens of its sequence.
+
+    `lengths` are the same on the host, where a draft head's lack the drafts just accepted.
+    """
     samplings = [table.sampling[at] for at in seq_indices]
     early = lengths - table.prompt_lens[seq_indices] < [
         sampling.min_tokens for sampling in samplings
@@ -35,26 +39,20 @@ def adjust(
         cells = ops.upload(owners * scores.shape[1] + joined["token"])
         scores.view(-1)[cells] += ops.upload(joined["amount"].copy())
     if any(map(has_penalties, samplings)):
-        _penalize(ops, table, scores, seq_indices, lengths, samplings)
+        _penalize(ops, table, scores, seq_indices, ends, lengths.max() + MAX_DRAFTS)
     if masks:
         _mask(ops, scores, masks)
 
 
 def _penalize(
-    ops: Ops,
-    table: SequenceTable,
-    scores: Tensor,
-    seq_indices: Ints,
-    lengths: Ints,
-    samplings: list[Sampling],
+    ops: Ops, table: SequenceTable, scores: Tensor, seq_indices: Ints, ends: Tensor, longest: int
 ) -> None:
     """Repetition counts the prompt too; presence and frequency only the output."""
+    samplings = [table.sampling[at] for at in seq_indices]
     amounts = [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
     repetition, presence, frequency = ops.upload(np.array(amounts, np.float32)).split(1, dim=1)
-    owners, prompt_ends, ends = ops.upload(
-        np.stack([seq_indices, table.prompt_lens[seq_indices], lengths])
-    )
-    history = table.tokens[owners, : lengths.max()].long()
+    owners, prompt_ends = ops.upload(np.stack([seq_indices, table.prompt_lens[seq_indices]]))
+    history = table.tokens[owners, :longest].long()
     positions = torch.arange(history.shape[1], device=ops.device)
     known = (positions < ends[:, None]) & (history < scores.shape[1])
     history.clamp_(max=scores.shape[1] - 1)

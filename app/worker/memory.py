@@ -1,6 +1,7 @@
 """Decides how large the cache can be, by running the worst step and measuring what is left."""
 
 import torch
+from msgspec import structs
 
 from ..config import EngineSettings
 from ..errors import StartupError
@@ -70,7 +71,7 @@ class MemoryGauge:
         limits, drafter, draws = runner.limits, runner.drafter, runner.limits.sequences
         forward, sampling = _measure(runner, _worst_plan(limits))
         if drafter:
-            drafting, verifying = _measure(runner, worst_drafting_plan(limits, drafter))
+            drafting, verifying = _measure_drafts(runner, drafter)
             forward += drafting if drafter.is_model else 0  # whose graphs have their own memory
             sampling, draws = max(sampling, verifying), max(draws, drafter.max_tokens)
         sampling += sampling // 2  # the draws' graphs have their own memory too
@@ -97,8 +98,14 @@ def run_worst_steps(runner: Runner) -> None:
     """Between them, they launch every kernel."""
     _measure(runner, _worst_plan(runner.limits))
     if drafter := runner.drafter:
-        for _ in range(1 + drafter.lookahead):  # a head reads a step when the next one comes
-            _measure(runner, worst_drafting_plan(runner.limits, drafter))
+        _measure_drafts(runner, drafter)
+
+
+def _measure_drafts(runner: Runner, drafter: Drafter) -> tuple[int, int]:
+    plan = worst_drafting_plan(runner.limits, drafter)
+    if drafter.lookahead:  # a head drafts from the step before
+        _measure(runner, structs.replace(plan, drafts={}))
+    return _measure(runner, plan)
 
 
 def _measure(runner: Runner, plan: StepPlan) -> tuple[int, int]:

@@ -90,6 +90,7 @@ class Runner:
             self._proposer = self._head = HeadProposer(
                 model, ops, limits, table, tokenizer_size, drafter.max_tokens
             )
+            self.token_counts = sorted({*self.token_counts, *self._head.token_counts})
         elif drafter:
             self._proposer = NgramProposer(table)
         self._verifier = self._proposer and Verifier(self._proposer, self._model, ops, table)
@@ -125,6 +126,8 @@ class Runner:
         if self._draft_states:  # a draft model lags, so its snapshots would be of other tokens
             self._draft_states.update(plan, copies=False)
         self.table.update(plan)
+        if self._head:
+            self._head.draft()
         if self.adapters:
             self.adapters.update(plan)
         if self.images:

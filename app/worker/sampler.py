@@ -16,7 +16,7 @@ from .graphs import Buckets, Graphs, aligned
 from .tables import NO_LOGPROBS, SequenceTable
 
 SCORED_TOKENS = 256  # prompt logprobs hold this many tokens' logits at a time
-_DRAW_FIELDS = DRAW.itemsize // 4
+_DRAW_FIELDS, _POSITION = DRAW.itemsize // 4, list(DRAW.fields or ()).index("position")
 
 
 class Draws(NamedTuple):
@@ -63,6 +63,7 @@ class Sampler:
         `plan_head` is told which hidden states the head gets next.
         """
         self.processed_logprobs = False  # of what tokens are drawn from, and not the model's own
+        self.shifts: Tensor | None = None  # on the device: they add to the sources and positions
         self._plan_head = plan_head
         self._head, self._ops, self._table = head, ops, table
         self._buckets, self._limit = buckets, limit
@@ -113,7 +114,7 @@ class Sampler:
         if not len(adjusted):
             return *self._launch(hidden, sources, cells, draws), None
 
-        later_draws, later_cells = draws[adjusted], cells[adjusted]
+        later_draws, later_cells = self._upload(draws[adjusted]), ops.upload(cells[adjusted])
         # Their first draws are cheap, and must not replace the drafts that penalties will count.
         draws["temperature"][adjusted], cells[adjusted] = 0, table.spare_cell
         tokens, logits = self._launch(hidden, sources, cells, draws)
@@ -121,10 +122,14 @@ class Sampler:
         picked = ops.upload(adjusted)
         scores = logits[:, : self._limit].index_select(0, picked).float()
         own_masks = {n: masks[at] for n, at in enumerate(adjusted.tolist()) if at in masks}
-        adjust(ops, table, scores, seq_indices[adjusted], lengths[adjusted], own_masks)
-        drawn = ops.sample(scores, self._upload(later_draws))
+        ends = later_draws[:, _POSITION]
+        if self.shifts is not None:
+            ends += (shifts := self.shifts[picked])
+            later_cells += shifts
+        adjust(ops, table, scores, seq_indices[adjusted], lengths[adjusted], ends, own_masks)
+        drawn = ops.sample(scores, later_draws)
         tokens[picked] = drawn
-        self._store(drawn, ops.upload(later_cells))
+        self._store(drawn, later_cells)
         return tokens, logits, _Adjusted(picked, scores)
 
     def score(
@@ -158,6 +163,9 @@ class Sampler:
     def _run(self, hidden: Tensor, size: int) -> list[Tensor]:
         inputs = self._inputs[: (_DRAW_FIELDS + 2) * aligned(size)].view(_DRAW_FIELDS + 2, -1)
         draws, (cells, sources) = inputs[:-2].view(-1, _DRAW_FIELDS)[:size], inputs[-2:, :size]
+        if self.shifts is not None:
+            draws[:, _POSITION].add_(self.shifts[:size])
+            inputs[-2:, :size].add_(self.shifts[:size])
         logits = self._head(self._ops.take(hidden, sources))
         tokens = self._ops.sample(logits[:, : self._limit], draws)
         self._store(tokens, cells)

@@ -193,10 +193,12 @@ class Mtp:
 def watch_drafts(offline):
     """Returns a list that gathers (the text so far, its drafts, their logits) for each round."""
     runner, rounds, logits = offline.runner, [], {}
-    forward, draw = runner.forward, runner._head._sampler.draw
+    sampler = runner._head._sampler
+    forward, draw = runner.forward, sampler.draw
 
     def watched_draw(hidden, wanted):
-        places = zip(wanted.seq_indices.tolist(), wanted.positions.tolist(), strict=True)
+        positions = wanted.positions + sampler.shifts[: len(wanted.positions)].cpu().numpy()
+        places = zip(wanted.seq_indices.tolist(), positions.tolist(), strict=True)
         drawn = draw(hidden, wanted)
         logits.update(zip(places, drawn[1].to("cpu", torch.float32, copy=True), strict=True))
         return drawn
@@ -209,7 +211,7 @@ def watch_drafts(offline):
             rounds.append((text[: d.start], text[d.start :], torch.stack(own)))
         return step
 
-    runner.forward, runner._head._sampler.draw = watched_forward, watched_draw
+    runner.forward, sampler.draw = watched_forward, watched_draw
     return rounds
 
 

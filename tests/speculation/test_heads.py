@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.errors import StartupError
+from tailrace.worker.memory import run_worst_steps
 from tests.lora.support import STYLES, crowd, save_adapter
 from tests.speculation.heads import TAPS, VOCAB, Eagle, Mtp, logit_errors, watch_drafts
 from tests.speculation.support import assert_mixed_verdicts, generate
@@ -134,6 +135,35 @@ def test_preemption_small_steps_and_steps_without_drafts(llama, eagle, plain):
     )
     sizes = {"num_blocks": 160 // drafting.ready.block_size, "token_budget": 11}
     assert check(eagle[0], drafting, plain, MIXED, tokens=40, **sizes).scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("adjusted", [{}, {"logit_bias": {7: 1.0}}], ids=["plain", "adjusted"])
+def test_drafts_have_the_large_models_noise(llama, adjusted, tmp_path):
+    """At this temperature, the noise decides nearly every draw."""
+    head = Eagle(llama[0], (2, 4, 5), draft_vocab=0)
+    batch = [(prompt, adjusted | {"temperature": 200.0}) for prompt in PROMPTS]
+    stats = generate(Offline(llama[1], speculate=head.save(tmp_path)), batch)[1].stats
+    assert stats.accepted_tokens > 0.8 * stats.draft_tokens > 0
+
+
+def test_penalties_count_the_drafts_that_were_just_accepted(llama, eagle):
+    drafting = Offline(llama[1], speculate=eagle[1])
+    rounds, bias = watch_drafts(drafting), dict.fromkeys(b"abcd", 100.0)
+    sampling = {"logit_bias": bias, "frequency_penalty": 2.0}
+    assert_mixed_verdicts(generate(drafting, [(PROMPTS[1], sampling)])[1].stats)
+    for text, drafts, logits in rounds:
+        for depth, draft in enumerate(drafts):
+            output = text[len(PROMPTS[1]) :] + drafts[:depth]
+            assert draft == max(bias, key=lambda t: logits[depth, t] - 2 * output.count(t))
+
+
+@pytest.mark.parametrize("budget", [2, 5, 64])
+def test_a_short_context_and_steps_smaller_than_a_pass(llama, eagle, plain, budget):
+    settings = {"max_model_len": 16, "max_num_batched_tokens": budget}
+    drafting = Offline(llama[1], speculate=eagle[1], **settings)
+    with torch.inference_mode():
+        run_worst_steps(drafting.runner)  # as a GPU's start-up does
+    check(eagle[0], drafting, plain, [(PROMPTS[1], SAMPLED)], tokens=11)
 
 
 def test_it_backs_off_from_a_head_that_is_always_wrong(llama, eagle):

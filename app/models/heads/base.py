@@ -62,13 +62,14 @@ class DraftHead(Model):
 
 
 class TappedDecoder(Model):
-    """A decoder that leaves each token's state for its head in `states`."""
+    """A decoder that leaves each token's id and state for its head."""
 
     def __init__(self, decoder: Decoder, head: DraftHead, max_tokens: int) -> None:
         self._decoder, self.head, ops = decoder, head, decoder.ops
         self.cached_layers, self.recurrent_layers = decoder.cached_layers, decoder.recurrent_layers
         shape = max_tokens, head.spec.hidden_size
         self.states = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+        self.token_ids = torch.zeros(max_tokens, dtype=torch.int32, device=ops.device)
         head.vocabulary = shared = copy.copy(decoder.vocabulary)
         shared.shard, shared.head = _without_adapters(shared.shard), _without_adapters(shared.head)
 
@@ -83,6 +84,7 @@ class TappedDecoder(Model):
         x, residual, _ = decoder.run_layers(batch, len(decoder.layers), tap)
         hidden = decoder.final_norm(x, residual)
         self.states[: len(hidden)] = self.head.first_states(hidden, tapped)
+        self.token_ids[: len(hidden)] = batch.token_ids
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def describe_drafter(
 def describe_head(
     device: torch.device, limits: Limits, head: DraftHead, target: ModelSpec
 ) -> Drafter:
-    """A head never has to catch up, and its first pass fills most of the wait for a verdict."""
+    """A head never has to catch up, and its passes fill the wait for a verdict."""
     size = _weights_read(head.spec, head.draft_vocab_size) / _weights_read(
         target, target.vocab_size
     )
