@@ -31,7 +31,7 @@ class Fp8Attention(PagedAttention):
     def _launches_narrow(self, tokens: int) -> bool:
         return self._has_narrow
 
-    def _pages(self, cache: Tensor, scoring: Scoring) -> tuple[Any, ...]:
+    def _pages(self, cache: Tensor, scoring: Scoring, narrow: bool) -> tuple[Any, ...]:
         codes = cache.view(torch.uint8)
         keys: Any = codes.view(-1, self.heads.dim)
         values: Any = codes.view(-1, PAGE)

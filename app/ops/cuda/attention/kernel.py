@@ -4,6 +4,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import load_ragged
 
 from ..e4m3 import decode
 from ..gating import tanh
@@ -56,9 +57,17 @@ def _load_dims(
 
 @triton.jit
 def _load_page(
-    cache: "Any", page: tl.tensor, DIM: tl.constexpr, DIMS: tl.constexpr, HAS_TMA: tl.constexpr
+    cache: "Any",
+    page: tl.tensor,
+    left: "Any",
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    HAS_TMA: tl.constexpr,
 ) -> tl.tensor:
-    if HAS_TMA:
+    """If it is known how many tokens are `left`, the rest of the page is not read."""
+    if left is not None:
+        return load_ragged(cache, page * PAGE, left, [0, 0])
+    elif HAS_TMA:
         return cache.load([page * PAGE, 0])
     else:
         dims = tl.arange(0, DIMS)[None, :]
@@ -144,7 +153,8 @@ def _add_page(
 ) -> "State":
     peak, mass, total = state
     q, q_rotary, _, positions, last_keys, seen_by_all = rows
-    cache, value_pages, table, kv_head = pages
+    cache, value_pages, table, kv_head, high = pages
+    left = high - start if NARROW and value_pages is None else None
     _, scale, window, _, _ = scoring
     if ROTARY:  # latent attention: the latent is most of the key, and all of the value
         block = tl.load(table + start // PAGE).to(tl.int64)
@@ -154,10 +164,11 @@ def _add_page(
         scores = tl.dot(q, values.T, scores)
     else:
         page = tl.load(table + start // PAGE) * (2 * KV_HEADS) + kv_head
+        stored = _load_page(cache, page, left, DIM, q.shape[1], HAS_TMA)
         if value_pages is not None:
-            scores = _dot_codes(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA), None, NARROW)
+            scores = _dot_codes(q, stored, None, NARROW)
         else:
-            scores = tl.dot(q, _load_page(cache, page, DIM, q.shape[1], HAS_TMA).T)
+            scores = tl.dot(q, stored.T)
     keys, factor = start + tl.arange(0, PAGE), scale * LOG2_E
     if SOFT_CAP is not None:
         scores, factor = tanh(scores * (scale / SOFT_CAP)), SOFT_CAP * LOG2_E
@@ -172,7 +183,7 @@ def _add_page(
     if value_pages is not None:
         values = _load_transposed_page(value_pages, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
     elif not ROTARY:
-        values = _load_page(cache, page + KV_HEADS, DIM, q.shape[1], HAS_TMA)
+        values = _load_page(cache, page + KV_HEADS, left, DIM, q.shape[1], HAS_TMA)
     elif q.shape[0] == SMALL_TILE:  # with no room to keep the page, it is read again
         dims = tl.arange(0, q.shape[1])[None, :]
         values = tl.load(entries[:, None] + dims, dims < DIM, 0.0, cache_modifier=".cg")
@@ -255,7 +266,7 @@ def attention_kernel(
             earliest = tl.min(tl.where(live, positions, 2**30)) - window + 1
             start = tl.maximum(low, earliest) // PAGE * PAGE
         rows = q, q_rotary, heads, positions, last_keys, seen_by_all
-        pages = (cache, value_pages, table, kv_head)
+        pages = (cache, value_pages, table, kv_head, high)
         scoring = (scale, dot_scale, window, bias, reach)
         state, part = _empty(TILE, DIMS), _empty(TILE, DIMS)
         for at in range(start, high, PAGE):  # one loop, so that loads run ahead across segments

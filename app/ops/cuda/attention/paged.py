@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...base import Attention, Heads, Limits, Ops, Scoring, Spans
@@ -127,7 +128,6 @@ class PagedAttention(Attention):
     ) -> Tensor:
         """A float32 `result` shows differences that rounding to 16 bits would hide."""
         heads, bias = self.heads, scoring.bias
-        pages = self._pages(cache, scoring)
         shared = self._plan, self._tickets, result, *self._parts, scoring.sinks
         rotary = heads.dim - heads.value_dim
         self._scorings[scoring.window, scoring.sinks is None] = scoring
@@ -143,6 +143,7 @@ class PagedAttention(Attention):
         for programs, options in launches:
             if bias and bias.kind == "table" and self._dims > 128:  # its loads need buffers too
                 options = options | {"num_stages": min(options["num_stages"], 3)}
+            pages = self._pages(cache, scoring, bool(options["NARROW"]))
             launch(
                 attention_kernel,
                 (programs,),
@@ -170,11 +171,12 @@ class PagedAttention(Attention):
         launch(merge_kernel, grid, *shared, *sizes, self._early, num_warps=1, maxnreg=128)
         return result
 
-    def _pages(self, cache: Tensor, scoring: Scoring) -> tuple[Any, ...]:
+    def _pages(self, cache: Tensor, scoring: Scoring, narrow: bool) -> tuple[Any, ...]:
         """The cache as the Triton kernel takes it."""
         pages = cache.view(-1, self.heads.dim)
         if self._has_tma:
-            return TensorDescriptor.from_tensor(pages, [layout.PAGE, self._dims]), None, None
+            describe = create_ragged_descriptor if narrow else TensorDescriptor.from_tensor
+            return describe(pages, [layout.PAGE, self._dims]), None, None
         return pages, None, None
 
     def _launches_narrow(self, tokens: int) -> bool:
