@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_TIMED_TOKENS = 512
+_TIMED_TOKENS, _TRIALS = 512, 30
 
 
 def usable_token_counts(
@@ -27,9 +27,11 @@ def usable_token_counts(
         n for n in token_counts if F.linear(repeated(x, n), weight, bias).equal(repeated(wanted, n))
     }
     times = {rows: inf for rows in matched if rows <= _TIMED_TOKENS}
-    for rows in 3 * list(times):  # apart, so that one stall cannot spoil all of a count's trials
-        times[rows] = min(times[rows], _milliseconds(repeated(x, rows), weight, bias))
-    slow = {n for n, more in combinations(sorted(times), 2) if times[n] > 2 * times[more]}
+    slow = set(times)
+    for trial in range(_TRIALS):  # a stall, or another process on the GPU, only ever adds time
+        for rows in list(times) if trial < 2 else slow:
+            times[rows] = min(times[rows], _milliseconds(repeated(x, rows), weight, bias))
+        slow = {n for n, more in combinations(sorted(times), 2) if times[n] > 2 * times[more]}
     return matched - slow
 
 
