@@ -1,6 +1,7 @@
 """Each Triton kernel against the reference ops: on the GPU, or else in Triton's interpreter."""
 
 import dataclasses
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
@@ -102,6 +103,7 @@ def test_fusing_an_activation_changes_no_bit(both, dtype, shape, activation, gat
     token_counts = (1, 5, 16, 48, 80, 256, 1000, 4096) if ON_GPU else (1, 16, 48, 66)
     if ON_GPU:
         tuned.prepare(token_counts)
+        assert bool(linear.shape.gated) == (CHIP.hopper and gated and shape[1] >= 512)
     results = [fused(x[:rows]) for rows in token_counts]
     for got in results:
         tolerance = 0 if ON_GPU else 4e-3  # the interpreter's sums depend on the tile
@@ -132,9 +134,39 @@ def test_the_streamed_matmul_has_the_bits_of_the_triton_one(dtype, shape):
 
 
 @gpu
+@pytest.mark.skipif(not CHIP.hopper, reason="needs Hopper")
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("shape", [(256, 512), (9504, 576), (28672, 4096), (16384, 2048)], ids=str)
+def test_the_gated_matmul_has_the_bits_of_the_triton_one(dtype, shape, activation):
+    from tailrace.ops.cuda.matmul.gated import GatedMatmul
+
+    fused, tile = GatedMatmul(shape, activation, CHIP, dtype), Tile(128, 128, 64, 3, 8)
+    weight, x = randn(*shape, dtype=dtype) / 16, randn(4500, shape[1], dtype=dtype)
+    wanted = dense_matmul(x, weight, None, tile, activation, gated=True)
+    for rows in 65, 128, 129, 224, 256, 384, 1000, 1280, 4352, 4500:
+        assert torch.equal(fused(x[-rows:], weight), wanted[-rows:])
+
+
+@gpu
+@pytest.mark.skipif(not CHIP.hopper, reason="needs Hopper")
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_the_gated_matmul_activates_every_value_as_triton_does(both, dtype, activation):
+    from tailrace.ops.cuda.matmul.gated import GatedMatmul
+
+    x, weight = torch.zeros(2**16, 512, dtype=dtype, device=DEVICE), randn(256, 512, dtype=dtype)
+    x[:, 0] = torch.arange(2**16, device=DEVICE).to(torch.int16).view(dtype).nan_to_num(0)
+    x[:, 1], weight[:128, 0], weight[:128, 1], weight[128:, 0] = 1, 1, 0, 0
+    gates_and_ups = torch.cat([x[:, :1].expand(-1, 128), weight[128:, 1].expand(len(x), -1)], 1)
+    got = GatedMatmul(weight.shape, activation, CHIP, dtype)(x, weight)
+    wanted = both[0].activate(gates_and_ups, activation, gated=True)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
 def test_cublas_loses_the_token_counts_at_which_it_is_far_slower_than_at_larger_ones(monkeypatch):
-    times = {32: 184, 48: 16, 64: 19, 96: 67, 128: 17}
-    monkeypatch.setattr(cublas, "_milliseconds", lambda x, *_: times[len(x)])
+    """At 64 tokens it only seems so, since another process has the GPU for ten trials."""
+    times = {32: [184], 48: [16], 64: [2000] * 10 + [19], 96: [67], 128: [17]}
+    trials = {rows: chain(each, repeat(each[-1])) for rows, each in times.items()}
+    monkeypatch.setattr(cublas, "_milliseconds", lambda x, *_: next(trials[len(x)]))
     x, weight = torch.ones(2, 16, 64, dtype=torch.bfloat16, device=DEVICE)
     token_counts = cublas.usable_token_counts(x, weight, None, x @ weight.T, [*times, 1024])
     assert token_counts == {48, 64, 128, 1024}

@@ -92,6 +92,7 @@ class CudaOps(Ops):
             for attention in self._attentions:
                 pool.submit(attention.compile)
             steps()
+            self._dispatcher.precompile(token_counts, pool)
             self._dispatcher.compile(token_counts)
             for linear, tokens in calls.values():
                 linear(torch.empty(tokens, linear.inputs, dtype=self.dtype, device=self.device))

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ..nvrtc import Kernel, compile_cached, load_kernels
-from .operands import macros
+from .operands import macros, wgmma
 from .packed import CHUNK
 
 # The rest of an SM's shared memory lets the kernels before and after overlap with this one.
@@ -70,9 +70,7 @@ def load(build: Build) -> Kernel:
 
 def _recipe(build: Build) -> tuple[Path, list[str], dict[str, str]]:
     tiling, strings = build.tiling, macros(build.dtype, build.unpack_ptx)
-    shape = f"m64n{tiling.tokens}k16.f32.{strings['TYPE']}.{strings['TYPE']}"
-    sums = ", ".join(f"%{at}" for at in range(tiling.tokens // 2))
-    strings["WGMMA"] = f"wgmma.mma_async.sync.aligned.{shape} {{{sums}}}"
+    strings |= wgmma(tiling.tokens, build.dtype)
     sizes = tiling.tokens, tiling.warp_groups, int(tiling.split), build.words, build.runs
     arguments = ", ".join(map(str, sizes))
     source = Path(__file__).with_name(f"{build.name}.cu")

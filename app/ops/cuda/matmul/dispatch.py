@@ -1,12 +1,13 @@
 """Chooses, for each token count, the fastest of the matmuls that give the same bits.
 
 The definitions are `dense_matmul` and `PackedMatmul`. The streamed kernels are faster on few
-tokens. On more, cuBLASLt is for dense weights, and the tiled kernel for packed ones. Each is used
-only for the shapes and token counts on which it has matched at start-up.
+tokens. On more, cuBLASLt and the gated kernel are for dense weights, and the tiled kernel for
+packed ones. Each is used only for the shapes and token counts on which it matched at start-up.
 """
 
 import logging
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
@@ -25,6 +26,7 @@ from .dense import FEW_TOKENS, Tile, dense_matmul
 from .packed import PackedMatmul
 
 if TYPE_CHECKING:
+    from .gated import GatedMatmul
     from .streamed import StreamedMatmuls
     from .tiled import TiledMatmuls
 
@@ -46,6 +48,7 @@ class _Shape:
     cublas_token_counts: set[int] = field(default_factory=set)
     streamed: "StreamedMatmuls | None" = None
     activations: set[tuple[Activation, bool]] = field(default_factory=set)
+    gated: "dict[Activation, GatedMatmul]" = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class DenseLinear:
     ) -> Tensor:
         tokens, shape = len(x), self.shape
         if activation and tokens > _SOME_TOKENS_TILE.rows:
+            if gated and (fused := shape.gated.get(activation)) and fused.takes(tokens):
+                return fused(x, self.weight)
             return activate(self(x), activation, gated)
         if not activation and tokens in shape.cublas_token_counts:
             return F.linear(x, self.weight, self.bias)
@@ -117,6 +122,13 @@ class Dispatcher:
             linear.activations.add((activation, gated))
         return lambda x: linear(x, activation, gated)
 
+    def precompile(self, token_counts: Sequence[int], pool: Executor) -> None:
+        """Start on the kernels that need no GPU to compile. `prepare` reports what fails."""
+        for shape in self._shapes.values():
+            for fused, samples in self._gated(shape, token_counts).values():
+                for tokens in samples:
+                    pool.submit(fused.precompile, tokens)
+
     def compile(self, token_counts: Sequence[int]) -> None:
         """Call every kernel that these token counts can need."""
         counts = {min(tokens, _SOME_TOKENS + 1) for tokens in token_counts}
@@ -154,6 +166,13 @@ class Dispatcher:
             x, weight, bias, wanted = trial()
             return [_matches(partial(streamed, weight=weight, bias=bias), x, wanted)]
 
+        def gates(fused: "GatedMatmul", activation: Activation, samples: list[int]) -> list[bool]:
+            x, weight, _, _ = trial()
+            x = x * x.shape[1] ** -0.5  # so that the gates lie where the activation bends
+            wanted = dense_matmul(x, weight, None, shape.few_tokens_tile, activation, gated=True)
+            picks = (torch.randint(len(x), (tokens,), device=x.device) for tokens in samples)
+            return [fused(x[rows], weight).equal(wanted[rows]) for rows in picks]
+
         size, key = shape.weight.shape, f"{self._dtype} {shape.weight.shape} {shape.bias is None}"
         # Once the largest step has run, it is known that the head never sees a whole prompt.
         counts = [n for n in token_counts if FEW_TOKENS < n <= (shape.max_tokens or n)]
@@ -166,6 +185,31 @@ class Dispatcher:
         if (streamed := self._streamed) and streamed.takes(shape.weight):
             matches = all(remembered(f"streamed {key}", partial(streams, streamed)))
             shape.streamed = streamed if matches else None
+        for activation, (fused, samples) in self._gated(shape, token_counts).items():
+            trials = partial(gates, fused, activation, samples)
+            if all(remembered(f"gated {key} {activation} {samples}", trials)):
+                shape.gated[activation] = fused
+                for tokens in samples:
+                    fused.load(tokens)
+            else:
+                log.info("The %d x %d matmul goes without a fused activation.", *size)
+
+    def _gated(
+        self, shape: _Shape, token_counts: Sequence[int]
+    ) -> "dict[Activation, tuple[GatedMatmul, list[int]]]":
+        """Not yet compared, each with the token counts on which to do so."""
+        if shape.bias is not None or not self._streamed:
+            return {}
+        from .gated import GatedMatmul
+
+        size, counts = shape.weight.shape, [n for n in token_counts if n > _SOME_TOKENS_TILE.rows]
+        return {
+            activation: (fused, samples)
+            for activation, gated in shape.activations
+            if gated and GatedMatmul.suits(size, activation)
+            for fused in [GatedMatmul(size, activation, self._chip, self._dtype)]
+            if (samples := fused.samples(counts))
+        }
 
     def _streams(self, matrix: PackedMatmul, key: Hashable) -> bool:
         if not (streamed := self._streamed) or not streamed.takes_packed(matrix):

@@ -18,6 +18,12 @@ def macros(dtype: torch.dtype, unpack_ptx: str = "") -> dict[str, str]:
     }
 
 
+def wgmma(columns: int, dtype: torch.dtype) -> dict[str, str]:
+    """The macro for a warp group's matmul of 64 rows, with the operands of its sums."""
+    kind, sums = type_name(dtype), ", ".join(f"%{at}" for at in range(columns // 2))
+    return {"WGMMA": f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {{{sums}}}"}
+
+
 def in_chunks(matrix: Tensor, parts: int, lines: int, chunks: int) -> Any:
     """One copy brings several chunks of a tile, with the lines of the parts in turn."""
     view = matrix.view(parts, len(matrix) // parts, -1, PANEL).permute(2, 1, 0, 3)

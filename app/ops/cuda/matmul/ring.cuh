@@ -3,6 +3,8 @@
 // One thread copies pieces of W and x into a ring in shared memory, and other warps multiply them.
 // The copies of W start before the kernel that writes x has ended, which Triton cannot express.
 
+#pragma once
+
 #include "hopper.cuh"
 
 constexpr int LINE_BYTES = 128;  // of shared memory: a chunk of 64 inputs from a row of W or x

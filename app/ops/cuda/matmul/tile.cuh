@@ -5,8 +5,9 @@
 // WGMMA is the instruction for ROWS rows, with the operands of its sums.
 
 #include "packed.cuh"
+#include "stages.cuh"
 
-constexpr int MOST_SUMS = 96, BARRIER_BYTES = 1024;
+constexpr int MOST_SUMS = 96;
 
 // With SPLIT, a program sums one segment of one tile.
 template <int ROWS_, int GROUPS_, bool SPLIT_, int WORDS_, int RUNS_>
@@ -21,43 +22,11 @@ struct Tiling {
     static constexpr int STAGE_BYTES = (END + 1023) / 1024 * 1024;
 };
 
-template <class T>
-struct Stages {
-    u32 start;
-    int count, slot = 0, lap = 0;
-
-    __device__ u32 data() const { return start + BARRIER_BYTES + slot * T::STAGE_BYTES; }
-    __device__ u32 filled() const { return start + 16 * slot; }
-    __device__ u32 emptied() const { return filled() + 8; }
-    __device__ void await_filled() const { await_lap(filled(), lap); }
-    __device__ void await_emptied() const { await_lap(emptied(), lap ^ 1); }
-    __device__ void expect(int bytes) const { expect_bytes(filled(), bytes); }
-    __device__ void advance() {
-        if (++slot == count) slot = 0, lap ^= 1;
-    }
-};
-
-// A stage is filled after `arrivals` of its feeders. The caller synchronizes the threads.
-template <class T>
-__device__ Stages<T> open_stages(int count, int arrivals) {
-    extern __shared__ __align__(1024) char shared[];
-    const Stages<T> ring{u32(__cvta_generic_to_shared(shared)), count};
-    if (threadIdx.x < count)
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                     "mbarrier.init.shared::cta.b64 [%0 + 8], %2; fence.proxy.async.shared::cta;"
-                     :: "r"(ring.start + 16 * threadIdx.x), "r"(arrivals), "n"(T::WARPS) : "memory");
-    return ring;
-}
-
-// An asm statement has a fixed list of operands. WGMMA does not name those past its own sums.
 template <int SUMS>
 __device__ void multiply(float (&sums)[SUMS], const Words<4> (&weights)[2], int at, u64 values,
                          int adds) {
     static_assert(SUMS <= MOST_SUMS);
     float unused[MOST_SUMS] = {};
-#define ONE(i) "+f"((i < SUMS ? sums + 0 : unused + 0)[i])
-#define FOUR(i) ONE(i), ONE(i + 1), ONE(i + 2), ONE(i + 3)
-#define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %101, 0;"
                  WGMMA ", {%96, %97, %98, %99}, %100, adds, 1, 1, 0; }"
                  : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48), SIXTEEN(64), SIXTEEN(80)
@@ -108,13 +77,6 @@ __device__ void sum_segment(float (&sums)[T::SUMS], Stages<T>& ring, int segment
     } while ((chunk += segments) < chunks);
     await_sums<0>(sums);
     release(previous);
-}
-
-// The instructions of Triton's `tl.sigmoid`.
-__device__ float sigmoid(float value) {
-    float power;
-    asm("ex2.approx.f32 %0, %1;" : "=f"(power) : "f"(value * -1.4426950408889634f));
-    return divide(1.0f, power + 1.0f);
 }
 
 // From a line and two rows in each thread, to a row and two lines.

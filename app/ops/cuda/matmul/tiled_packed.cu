@@ -56,8 +56,6 @@ __device__ void fill(const Plan& plan, Stages<T> ring, int bytes, CopyChunk copy
     });
 }
 
-__device__ float silu(u16 gate) { return widen(gate) * sigmoid(widen(gate)); }
-
 // Stores the sums of a warp's 16 lines, eight rows at a time.
 template <bool GATED>
 struct Output {
@@ -80,8 +78,8 @@ struct Output {
         const u32 first = pack(sums.x + biases[0], sums.y + biases[0]);
         const u32 second = pack(sums.z + biases[1], sums.w + biases[1]);
         if (GATED) {
-            const float low = silu(first) * widen(second);
-            const u32 pair = transposed(pack(low, silu(first >> 16) * widen(second >> 16)));
+            const float low = silu(widen(first)) * widen(second);
+            const u32 pair = transposed(pack(low, silu(widen(first >> 16)) * widen(second >> 16)));
             if (row < rows_left) *reinterpret_cast<u32*>(target + row * width) = pair;
         } else {
             const uint2 four{transposed(first), transposed(second)};
