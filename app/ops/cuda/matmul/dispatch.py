@@ -126,8 +126,7 @@ class Dispatcher:
         """Start on the kernels that need no GPU to compile. `prepare` reports what fails."""
         for shape in self._shapes.values():
             for fused, samples in self._gated(shape, token_counts).values():
-                for tokens in samples:
-                    pool.submit(fused.precompile, tokens)
+                fused.precompile(samples, pool)
 
     def compile(self, token_counts: Sequence[int]) -> None:
         """Call every kernel that these token counts can need."""

@@ -17,7 +17,7 @@ struct Plan {
     int down, across;  // pairs of tiles
     int band;          // pairs that go across together, so that their rows stay in the L2 cache
     int steps, stages;
-    int caches_y;
+    int is_large;      // W and y would push the band out of the cache
 };
 
 template <int LINES_, float ACTIVATION(float)>
@@ -52,10 +52,10 @@ __device__ void for_each_tile(const Plan& plan, Do work_on) {
     }
 }
 
-__device__ u64 cache_policy(bool keeps) {
+__device__ u64 cache_policy(bool passes_through) {
     u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    if (keeps) asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    if (passes_through) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     return policy;
 }
 
@@ -142,7 +142,7 @@ struct Results {
                 asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;"
                              :: "l"(target + half * 8 * plan.width + run * 16),
                                 "r"(odd ? traded : first), "r"(odd ? second : traded),
-                                "l"(cache_policy(plan.caches_y)));
+                                "l"(cache_policy(plan.is_large)));
             }
         }
     }
@@ -199,12 +199,12 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(3 * 128, 1) gated_ma
         if (threadIdx.x == 32 * T::WARPS) {  // W does not wait for the kernel that writes x
             const auto first = [&](Work work, int half) { return half * plan.width + work.column; };
             fill<T, T::X_BYTES, T::W_BYTES>(plan, ring, weight, plan.shares_lines,
-                                            cache_policy(false), first);
+                                            cache_policy(plan.is_large), first);
         } else if (threadIdx.x == 32 * T::WARPS + 32) {
             asm volatile("prefetch.tensormap [%0];" :: "l"(&x));
             await_inputs();
             const auto first = [](Work work, int half) { return work.row(half); };
-            fill<T, 0, T::X_BYTES>(plan, ring, x, !plan.shares_lines, cache_policy(true), first);
+            fill<T, 0, T::X_BYTES>(plan, ring, x, !plan.shares_lines, cache_policy(false), first);
         }
     } else {
         raise_registers<232>();

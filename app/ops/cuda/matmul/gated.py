@@ -4,6 +4,7 @@ The sums are those of `dense_matmul`. This file lays out the work for `gated.cu`
 """
 
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -56,9 +57,10 @@ class GatedMatmul:
         counts = sorted(filter(self.takes, token_counts), reverse=True)
         return list({self._layout(tokens)[:2]: tokens for tokens in counts}.values())
 
-    def precompile(self, tokens: int) -> None:
-        """Into the cache on disk, on any thread."""
-        compile_cached(*_recipe(self._layout(tokens).lines, self._activation, self._dtype))
+    def precompile(self, token_counts: Iterable[int], pool: Executor) -> None:
+        """Into the cache on disk."""
+        for lines in {self._layout(tokens).lines for tokens in token_counts}:
+            pool.submit(compile_cached, *_recipe(lines, self._activation, self._dtype))
 
     def load(self, tokens: int) -> Kernel:
         """Call it at start-up, since a graph could not record the loading."""
@@ -68,13 +70,13 @@ class GatedMatmul:
         lines, shares_lines, down, across = self._layout(len(x))
         y, stage_bytes = x.new_empty(len(x), self._outputs // 2), (_ROWS + lines) * _LINE_BYTES
         band, stages = cdiv(down, cdiv(x.nbytes, _CACHED_BYTES)), _STAGES_BYTES // stage_bytes
-        steps, caches_y = self._inputs // PANEL, y.nbytes <= _CACHED_BYTES
+        steps, is_large = self._inputs // PANEL, y.nbytes > _CACHED_BYTES
         self.load(len(x))(
             *(2 * min(down * across, self._pairs), _THREADS, _BARRIER_BYTES + stages * stage_bytes),
             tensor_map(x, [_ROWS // 2, PANEL], swizzled=True),
             tensor_map(weight, [lines // 2, PANEL], swizzled=True),
             y,
-            [*y.shape, shares_lines, down, across, band, steps, stages, caches_y],
+            [*y.shape, shares_lines, down, across, band, steps, stages, is_large],
         )
         return y
 
