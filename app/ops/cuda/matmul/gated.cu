@@ -52,13 +52,6 @@ __device__ void for_each_tile(const Plan& plan, Do work_on) {
     }
 }
 
-__device__ u64 cache_policy(bool passes_through) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    if (passes_through) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    return policy;
-}
-
 #define COPY "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 // Copies the part of each stage that starts `AT` bytes in. `first(work, half)` is a half's line.

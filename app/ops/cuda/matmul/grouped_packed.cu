@@ -81,9 +81,7 @@ __device__ void gather(const Plan& plan, Stages<T>& ring, Job job, const u16* x,
         sources[at] = 8 * at + row < job.count ? __ldcg(job.pairs + 8 * at + row) : -1;
 #pragma unroll
     for (int& source : sources) source = source < 0 ? -1 : int(u32(source) / plan.pairs_per_row);
-    u64 policy;
-    if (T::ROWS <= 64) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    const u64 policy = cache_policy(T::ROWS <= 64);
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.chunks; ++chunk, ring.advance()) {
         ring.await_emptied();

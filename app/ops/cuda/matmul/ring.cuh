@@ -72,6 +72,14 @@ __device__ void release(u32 barrier) {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
 }
 
+// What passes through is the first to leave the L2 cache.
+__device__ u64 cache_policy(bool passes_through) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    if (passes_through) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
 __device__ void copy(const TensorMap& from, int row, int chunk, u32 to, u32 barrier, u64 policy) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {0, 0, %2, %3}], [%4], %5;"
@@ -83,9 +91,8 @@ __device__ void copy(const TensorMap& from, int row, int chunk, u32 to, u32 barr
 template <class CopyWeights>
 __device__ void feed(const TensorMap& x, Ring ring, CopyWeights copy_weights) {
     const Layout& layout = ring.layout;
-    u64 read_once, read_often;  // without the hint, the weights arrive about a tenth slower
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(read_once));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(read_often));
+    // Without the hint, the weights arrive about a tenth slower.
+    const u64 read_once = cache_policy(true), read_often = cache_policy(false);
     asm volatile("prefetch.tensormap [%0];" :: "l"(&x));
     const int columns = layout.lines >> layout.gated;
     const auto copy_values = [&](int step, int slot) {

@@ -162,11 +162,9 @@ __global__ void __launch_bounds__(Budget<T>::THREADS, 1) tiled_packed_matmul(
     const int warp = uniform(threadIdx.x / 32);
     if (warp >= T::WARPS) {
         if constexpr (B::LENDS) lower_registers<B::FEEDING>();
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+        u64 policy = cache_policy(false);
         if (threadIdx.x == 32 * T::WARPS) {  // W does not wait for the kernel that writes x
-            if (plan.row_tiles == 1)
-                asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+            if (plan.row_tiles == 1) policy = cache_policy(true);
             fill(plan, ring, T::END - T::CELLS_AT, [&](Work work, int chunk, u32 to, u32 barrier) {
                 const int group = work.column / GROUP;
                 copy(cells, group, chunk * T::WORDS, to + T::CELLS_AT, barrier, policy);
